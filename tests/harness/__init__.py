@@ -1,0 +1,1 @@
+"""Runs tests on real ranks. See docs/testing.md."""
