@@ -1,0 +1,122 @@
+"""What the commands share: `-n`, exit statuses, option types, and output from rank 0."""
+
+import enum
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from mpicoll import launch
+from mpicoll.errors import MpicollError, UnavailableError
+
+SCHEMA_VERSION = 1
+
+
+class ExitStatus(enum.IntEnum):
+    """The exit statuses of every command."""
+
+    OK = 0
+    FAILED = 1
+    USAGE = 2
+    UNAVAILABLE = 3
+    TOO_SLOW = 4
+
+
+class RankCommand(click.Command):
+    """A command that runs on every rank: `@click.command(cls=RankCommand)`.
+
+    It gains `-n N`, which starts the ranks. The callback returns an ExitStatus, the same on all
+    ranks, or None for success. An MpicollError becomes a short message and its exit status.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params[:0] = [
+            click.Option(
+                ["-n", "--ranks"],
+                type=click.IntRange(1, 4096),
+                metavar="N",
+                help="Start N ranks. Leave it out under mpirun or srun.",
+            ),
+            click.Option(["--launched"], is_flag=True, hidden=True),
+        ]
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["mpicoll.words"] = list(args)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> None:
+        ranks, launched = ctx.params.pop("ranks"), ctx.params.pop("launched")
+        try:
+            if ranks and not launched:
+                _relaunch(ctx, ranks)
+            status = super().invoke(ctx)
+        except UnavailableError as error:
+            echo(f"mpicoll: {error}", err=True)
+            status = ExitStatus.UNAVAILABLE
+        except click.UsageError as error:
+            echo(f"mpicoll: {error.format_message()}", err=True)
+            status = ExitStatus.USAGE
+        except MpicollError as error:
+            # Every rank speaks, because rank 0 may be the one that is stuck or gone.
+            click.echo(f"mpicoll: rank {_world_rank()}: {error}", err=True)
+            status = ExitStatus.FAILED
+        ctx.exit(int(status or ExitStatus.OK))
+
+
+class Names(click.ParamType):
+    """Names separated by commas, in any letter case; `all` stands for all the `choices`."""
+
+    name = "names"
+
+    def __init__(self, choices: Sequence[str] = (), aliases: Mapping[str, str] | None = None):
+        self.choices = choices
+        self.aliases = aliases or {}
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> list[str]:
+        names: list[str] = []
+        for word in value.lower().replace(",", " ").split() if isinstance(value, str) else value:
+            name = self.aliases.get(word, word)
+            if self.choices and name not in (*self.choices, "all"):
+                self.fail(f"{word!r} is not one of {', '.join(self.choices)}, all", param, ctx)
+            names += self.choices if self.choices and name == "all" else [name]
+        if value != () and not names:
+            self.fail("give at least one name", param, ctx)
+        return list(dict.fromkeys(names))
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+
+
+def echo(text: str = "", *, err: bool = False) -> None:
+    """Print on rank 0 only."""
+    if _world_rank() == 0:
+        click.echo(text, err=err)
+
+
+def echo_json(report: Mapping[str, Any]) -> None:
+    """Print `report` on rank 0, with the schema's version."""
+    echo(json.dumps({"schema_version": SCHEMA_VERSION, **report}, indent=2))
+
+
+def format_table(rows: Sequence[Sequence[object]]) -> str:
+    """Lay out rows of equal length in left-aligned columns."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
+
+
+def _world_rank() -> int:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi.COMM_WORLD.rank if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
+
+
+def _relaunch(ctx: click.Context, ranks: int) -> None:
+    if launcher := launch.started_by():
+        raise click.UsageError(f"-n starts ranks, but {launcher} already has. Leave out -n")
+    # The ranks import from the working directory only if this process does.
+    python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
+    words = [str(ctx.info_name), "--launched", *ctx.meta["mpicoll.words"]]
+    launch.exec_ranks(ranks, [*python, "-m", "mpicoll", *words])
