@@ -1,0 +1,40 @@
+"""Collective communication for Python over MPI. Importing it starts nothing."""
+
+import importlib
+from types import ModuleType
+
+from ._version import __version__
+from .calls.messages import Status
+from .communicator import Communicator
+from .errors import (
+    CollectiveTimeoutError,
+    MismatchError,
+    MpicollError,
+    PeerError,
+    UnavailableError,
+)
+from .rings.mailbox import ANY
+from .streams import Work, wait_any
+from .world import get_comm, init
+
+__all__ = [
+    "ANY",
+    "CollectiveTimeoutError",
+    "Communicator",
+    "MismatchError",
+    "MpicollError",
+    "PeerError",
+    "Status",
+    "UnavailableError",
+    "Work",
+    "__version__",
+    "get_comm",
+    "init",
+    "wait_any",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "ops":
+        return importlib.import_module(".ops", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

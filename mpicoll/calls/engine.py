@@ -1,0 +1,295 @@
+"""Running one collective on a ring that the calling thread has to itself.
+
+A rank proposes the plan that it last used for the same arguments, or one that it can make alone.
+If every rank proposes the same, that one meeting is all the agreement costs. If not, the ranks
+exchange their requests, and either raise or make the plan together. So a rank may guess what it
+cannot know, such as the root's shape or its peers' counts: a wrong guess only costs time.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from .. import arrays, dtypes
+from ..arrays import CPU, Operand
+from ..backend import NOTHING, Call
+from ..collectives import ALLTOALL, ALLTOALLV, BARRIER, SCATTERV, Collective
+from ..errors import MismatchError, PeerError, UnavailableError
+from ..kernels.channel import MISS
+from ..kernels.registry import Backends
+from ..rings import state
+from ..rings.group import RingGroup
+from . import layout, requests
+from .plans import Plan, Rows, make_plan, route
+from .requests import Options, Request, sign
+
+_NO_PLAN = 0
+_MOST_PLANS = 1024
+_MOST_LESSONS = 4
+"""Equal arguments can be different objects, each of which the fast path has to learn."""
+_INT64 = np.dtype(np.int64)
+
+T = TypeVar("T")
+
+
+class _InStep(Exception):
+    """Carries an error that every rank knows of, and that so leaves the ring working."""
+
+
+class Engine:
+    def __init__(self, group: RingGroup) -> None:
+        self.group = group
+        self.ring = group.ring
+        self.backends = Backends(group)
+        self.channel = self.backends.channel
+        self.shortcuts = self.channel.shortcuts
+        self.counts_seen: dict[tuple[int, ...], tuple[int, ...]] = {}
+        """One object for each tuple of counts, as the shortcuts go by identity."""
+        self._plans: dict[Any, Plan] = {}
+
+    def collective(
+        self,
+        collective: Collective,
+        x: Any,
+        out: Any,
+        options: Options,
+        like: Any = None,
+        return_counts: bool = False,
+    ) -> Any:
+        """Check, agree on and run a collective, and return its result."""
+        return self._guarded(self._collective, collective, x, out, options, like, return_counts)
+
+    def barrier(self) -> None:
+        self.meet(Request(BARRIER.name), self._after_barrier)
+
+    def meet(self, request: Request, then: Callable[[], T]) -> T:
+        """Agree on a call that has no arrays, and do its work."""
+        return self._guarded(self._meet, request, then)
+
+    def reject(self, name: str, error: Exception) -> NoReturn:
+        """Take this rank's place in collective `name`, tell the others of `error`, and raise it."""
+        self._guarded(self._reject, name, error)
+        raise AssertionError
+
+    def _guarded(self, work: Callable[..., T], *arguments: Any) -> T:
+        self.ring.check()
+        try:
+            return work(*arguments)
+        except _InStep as signal:
+            error = signal.args[0]
+        except BaseException as failure:
+            self.ring.fail(failure)
+            raise
+        try:
+            raise error
+        finally:
+            del error
+
+    def _collective(
+        self,
+        collective: Collective,
+        x: Any,
+        out: Any,
+        options: Options,
+        like: Any,
+        return_counts: bool,
+    ) -> Any:
+        rank, size = self.ring.rank, self.ring.size
+        try:
+            source = None if x is None else arrays.adopt(x)
+            unwanted = out is None or (collective.to_root and options.root != rank)
+            target = None if unwanted else arrays.adopt_out(out)
+            model = source if like is None else arrays.adopt(like, "like")
+            device = None if (given := target or model) is None else given.device
+            key = _key(collective, options, source, target, device)
+            request, plan = None, self._plans.get(key)
+            if plan is None:
+                request = requests.check(collective, options, source, device, rank, size)
+                if request.shape is not None and not collective.uneven:
+                    plan = make_plan(collective, request, rank, size)
+                    plan.check_out(target)
+        except Exception as error:
+            self._reject(options.label or collective.name, error)
+        result = MISS if plan is None else self._attempt(plan, source, target, options)
+        if result is MISS:
+            request = request or requests.check(collective, options, source, device, rank, size)
+            if plan is None:
+                self._agree(_NO_PLAN, request)
+            while result is MISS:
+                plan = self._negotiate(collective, request, options, target)
+                result = self._attempt(plan, source, target, options)
+        assert plan is not None
+        if self._plans.get(key) is not plan:
+            self._remember(key, plan)
+        elif plan.lessons < _MOST_LESSONS:
+            self._teach(plan, source, out if target is None else target.data, options)
+        if result is not None:
+            form = plan.request.form if source is None else source.form
+            result = out if target is not None else arrays.present(result, model, form)
+        return (result, list(plan.counts or ())) if return_counts else result
+
+    def _attempt(
+        self, plan: Plan, source: Operand | None, target: Operand | None, options: Options
+    ) -> Any:
+        """The result of `plan`, or MISS if some rank proposed another."""
+        call, device = plan.call, plan.request.device or CPU
+        if not self._enter(call.signature, plan.request):
+            return MISS
+        backend: Any = self.channel
+        kernel: layout.Kernel = self.channel.attempt
+        if not options.internal and (device != CPU or not self.backends.channel_runs_host_calls):
+            if not self.channel.agree(call.signature):
+                return MISS
+            backend, kernel = self._choose(plan, device)
+        x = source.data if source is not None and plan.sends else None
+        out = None
+        if plan.shape is not None:
+            out = backend.memory.empty(plan.shape, call.dtype) if target is None else target.data
+        return out if layout.run(plan, backend, kernel, x, out, self.ring.settings.chunk) else MISS
+
+    def _choose(self, plan: Plan, device: str) -> tuple[Any, layout.Kernel]:
+        call = plan.call
+        try:
+            self.backends.ensure(device)
+            choice = self.backends.choose(call.collective, device, call.dtype, call.reduction)
+        except UnavailableError as error:
+            raise _InStep(error) from None
+        backend = self.backends.started[choice.backend]
+        if backend is self.channel:
+            return backend, self.channel.attempt
+        method = getattr(backend, call.collective.name)
+
+        def kernel(call: Call, x: Any, out: Any) -> bool:
+            method(call, x, out)
+            return True
+
+        return backend, kernel
+
+    def _negotiate(
+        self, collective: Collective, request: Request, options: Options, target: Operand | None
+    ) -> Plan:
+        rank, size = self.ring.rank, self.ring.size
+        request, everyone = self._compare(request)
+        rows = None
+        if collective is ALLTOALLV:
+            rows = self._exchange_counts([int(count) for count in options.counts])
+        elif collective is SCATTERV:
+            assert request.counts is not None
+            received = [request.counts[rank] * (peer == request.root) for peer in range(size)]
+            rows = Rows(request.counts, received, max(request.counts), None)
+        elif collective.uneven:
+            counts = [each.shape[0] if each.shape else 1 for each in everyone]
+            rows = Rows([counts[rank]] * size, counts, max(counts), counts)
+        plan = make_plan(collective, request, rank, size, rows)
+        try:
+            plan.check_out(target)
+        except (TypeError, ValueError) as error:
+            self._reject(request.name, error)
+        return plan
+
+    def _exchange_counts(self, sent: list[int]) -> Rows:
+        # No rank sees all the counts, so the plans are tied together by when they were made.
+        stamp, size = self.ring.state[state.CALLS], self.ring.size
+        pairs, longest = [2] * size, max(sent)
+        call = route(ALLTOALL, _INT64, None, 0, self.ring.rank, pairs, pairs, 2, stamp)
+        outgoing = np.array([n for count in sent for n in (count, longest)], _INT64)
+        self.group.run_on_host(call, outgoing, incoming := np.empty_like(outgoing))
+        received = incoming.tolist()
+        return Rows(sent, received[::2], max(received[1::2]), stamp)
+
+    def _compare(self, request: Request) -> tuple[Request, list[Request]]:
+        everyone = [Request(*each) for each in self.group.allgather_object(tuple(request))]
+        try:
+            return requests.reconcile(everyone, self.ring.rank, self.ring.hosts), everyone
+        except (MismatchError, PeerError) as error:
+            raise _InStep(error) from None
+
+    def _reject(self, name: str, error: Exception) -> NoReturn:
+        request = Request(name, error=f"{type(error).__name__}: {error}")
+        self._agree(_NO_PLAN, request)
+        self.group.allgather_object(tuple(request))
+        if type(error) in (TypeError, ValueError) and not str(error).startswith(name):
+            error.args = (f"{name}: {error}",)
+        raise _InStep(error)
+
+    def _meet(self, request: Request, then: Callable[[], T]) -> T:
+        while not self._agree(sign(request.essence()), request):
+            self._compare(request)
+        return then()
+
+    def _after_barrier(self) -> None:
+        size = self.ring.size
+        signature = sign(Request(BARRIER.name).essence())
+        call = Call(
+            BARRIER, dtypes.BOOL, None, 0, (NOTHING,) * size, (NOTHING,) * size, 0, signature
+        )
+        others = [each for each in self.backends.started.values() if hasattr(each, BARRIER.name)]
+        for backend in others:
+            backend.barrier(call, None, None)  # type: ignore[attr-defined]
+        if not others:
+            self.shortcuts.learn((BARRIER, None, None, None, 0, 0), call, None)
+
+    def _agree(self, signature: int, request: Request) -> bool:
+        return self._enter(signature, request) and self.channel.agree(signature)
+
+    def _enter(self, signature: int, request: Request) -> bool:
+        """Record an agreement. False if the fast path has already had it, and it failed."""
+        ring = self.ring
+        if ring.state[state.DISAGREED]:
+            ring.state[state.DISAGREED] = 0
+            return False
+        if len(ring.descriptions) > 2 * _MOST_PLANS:
+            self.forget()
+        ring.descriptions[signature] = request
+        ring.enter(signature)
+        return True
+
+    def _remember(self, key: Any, plan: Plan) -> None:
+        if key is None:
+            return
+        if len(self._plans) >= _MOST_PLANS:
+            self.forget()
+        if key in self._plans:
+            self.shortcuts.unlearn(self._plans[key].call)
+        self._plans[key] = plan
+
+    def _teach(self, plan: Plan, source: Operand | None, out: Any, options: Options) -> None:
+        """Hand a call that has come twice to the fast path."""
+        plan.lessons += 1
+        on_channel = plan.request.device == CPU and self.backends.channel_runs_host_calls
+        if not on_channel or plan.outer > 1 or options.label or plan.request.form != arrays.ARRAY:
+            return
+        counts = options.counts and self.counts_seen.setdefault(options.counts, options.counts)
+        x = None if source is None else source.data
+        arguments = (plan.call.collective, x, out, counts or options.op, options.root, options.axis)
+        self.shortcuts.learn(arguments, plan.call, plan.shape)
+
+    def close(self) -> None:
+        self.forget()
+        self.backends.close()
+
+    def forget(self) -> None:
+        """Drop all plans. Local, since a plan is only ever a proposal."""
+        self._plans.clear()
+        self.counts_seen.clear()
+        self.shortcuts.forget()
+        self.ring.prune_descriptions()
+
+
+def _key(
+    collective: Collective,
+    options: Options,
+    source: Operand | None,
+    target: Operand | None,
+    device: str | None,
+) -> Any:
+    """What tells calls apart, or None where an argument is too odd to be hashed."""
+    x = source and (source.data.shape, source.data.dtype, source.device, source.form)
+    out = target and (target.data.shape, target.data.dtype)
+    key = (collective, options, type(options.root), type(options.axis), x, out, device)
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key

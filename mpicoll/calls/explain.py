@@ -1,0 +1,29 @@
+"""Saying which backend would run a call."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import arrays, dtypes
+from ..collectives import ALLREDUCE, COLLECTIVES
+from ..kernels.registry import Choice
+from .engine import Engine
+
+_MESSAGES = ("send", "recv", "sendrecv")
+
+
+def explain(engine: Engine, name: str, x: Any, op: Any) -> Choice:
+    engine.ring.check()
+    name = str(name).strip().lower()
+    if name in _MESSAGES:
+        return engine.backends.choose_for_messages()
+    if name == "allreduce_many":
+        name, x = ALLREDUCE.name, x[0] if isinstance(x, list | tuple) and x else x
+    if name not in COLLECTIVES:
+        known = ", ".join([*COLLECTIVES, "allreduce_many", *_MESSAGES])
+        raise ValueError(f"explain: unknown call {name!r}; expected one of {known}")
+    collective = COLLECTIVES[name]
+    operand = arrays.adopt(np.float32(0) if x is None else x)
+    dtype = dtypes.native(operand.data.dtype)
+    reduction = dtypes.check_reduction(op, dtype) if collective.reduces else None
+    return engine.backends.choose(collective, operand.device, dtype, reduction)

@@ -1,0 +1,98 @@
+"""Giving a backend the flat, contiguous arrays it is promised, whatever the caller's layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..backend import Backend, Call, Memory
+from ..collectives import ALLTOALLV
+from .plans import Plan, route
+
+_TILE_BYTES = 8 << 20
+
+Kernel = Callable[[Call, Any, Any], bool]
+"""Runs a call on flat arrays. False: the ranks disagree, and nothing was written."""
+
+
+def run(
+    plan: Plan, backend: Backend, kernel: Kernel, x: Any, out: Any, chunk: Callable[[int], int]
+) -> bool:
+    """Run `plan` from `x` into `out`, either of which may be None."""
+    call, memory = plan.call, backend.memory
+    target = out
+    if x is not None and not _is_plain(x, call):
+        x = _copied(memory, x, call)
+    if out is not None and not _is_plain(out, call):
+        target = memory.empty(out.shape, call.dtype)
+    elif x is not None and out is not None and (offset := memory.overlap(x, out)) is not None:
+        if (
+            backend.in_place
+            and plan.outer == 1
+            and offset == in_place_offset(call, backend.group.rank)
+        ):
+            pass
+        elif x.size <= out.size:
+            x = _copied(memory, x, call)
+        else:
+            target = memory.empty(out.shape, call.dtype)
+    if plan.outer > 1:
+        agreed = _run_in_tiles(plan, backend, kernel, x, target, chunk(_TILE_BYTES))
+    else:
+        agreed = kernel(call, _flat(x), _flat(target))
+    if agreed and target is not out:
+        memory.copy(out, target)
+    return agreed
+
+
+def in_place_offset(call: Call, rank: int) -> int | None:
+    """Bytes from `x` to `out` when the call runs in place, if it can."""
+    if call.collective is ALLTOALLV:
+        return None
+    return int(call.sends[rank].start - call.receives[rank].start) * call.dtype.itemsize
+
+
+def _is_plain(array: Any, call: Call) -> bool:
+    return bool(array.flags.c_contiguous and array.dtype == call.dtype)
+
+
+def _flat(array: Any) -> Any:
+    return array if array is None or array.ndim == 1 else array.reshape(-1)
+
+
+def _copied(memory: Memory, array: Any, call: Call) -> Any:
+    copy = memory.empty(array.shape, call.dtype)
+    memory.copy(copy, array)
+    return copy
+
+
+def _run_in_tiles(
+    plan: Plan, backend: Backend, kernel: Kernel, x: Any, out: Any, tile: int
+) -> bool:
+    """Blocks along a later axis are interleaved: regroup them a bounded tile at a time."""
+    call, memory, rank, size = plan.call, backend.memory, backend.group.rank, backend.group.size
+    collective, dtype = call.collective, call.dtype
+    inner = call.block // plan.outer
+    most = max(1, tile // (size * max(1, dtype.itemsize)))
+    height, width = max(1, most // inner), min(inner, most)
+
+    def by_rank(array: Any, whole: bool) -> Any:
+        return array.reshape(plan.outer, size if whole else 1, inner).transpose(1, 0, 2)
+
+    for top in range(0, plan.outer, height):
+        for left in range(0, inner, width):
+            where = (slice(None), slice(top, top + height), slice(left, left + width))
+            block = min(height, plan.outer - top) * min(width, inner - left)
+            lengths = [block] * size
+            part = route(
+                *(collective, dtype, call.reduction, call.root, rank),
+                *(lengths, lengths, block, call.signature),
+            )
+            source = (
+                None if x is None else _copied(memory, by_rank(x, collective.splits)[where], call)
+            )
+            place = None if out is None else by_rank(out, collective.joins)[where]
+            result = None if place is None else memory.empty(place.shape, dtype)
+            if not kernel(part, _flat(source), _flat(result)):
+                return False
+            if place is not None:
+                memory.copy(place, result)
+    return True

@@ -1,0 +1,1 @@
+"""The built-in backends, and the registry that chooses among backends."""

@@ -1,0 +1,77 @@
+"""What mpicoll's own CPU backends add to the contract: they carry a ring's agreement."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..backend import Backend, Call, Support
+from ..collectives import Collective, Shape
+from ..dtypes import DType
+from ..rings.group import RingGroup
+
+MISS: Any = NotImplemented
+"""What a replay returns for a call that it does not know."""
+
+
+def _miss(*arguments: Any) -> Any:
+    return MISS
+
+
+class Shortcuts:
+    """Entry points that repeat a call without going through Python. This base knows no call.
+
+    Each returns MISS, having done nothing, unless it was taught a call with the very same
+    option objects, dtypes and shapes.
+    """
+
+    replay: Callable[..., Any] = staticmethod(_miss)
+    """(collective, x, out, op, root, axis) -> result"""
+    replay_in_turn: Callable[..., Any] = staticmethod(_miss)
+    """The same, for a thread that already has the ring to itself."""
+    send: Callable[..., Any] = staticmethod(_miss)
+    """(x, dest, tag) -> None"""
+    recv: Callable[..., Any] = staticmethod(_miss)
+    """(out, source, tag) -> result"""
+
+    def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
+        """Have `replay(*arguments)` run `call`, whose result has `shape`."""
+
+    def learn_send(self, arguments: tuple[Any, ...], layout: bytes) -> None:
+        """Have `send(*arguments)` send a message of `layout`."""
+
+    def learn_recv(self, arguments: tuple[Any, ...], layout: bytes, result: np.ndarray) -> None:
+        """Have `recv(*arguments)` take a message of `layout`, which looks like `result`."""
+
+    def unlearn(self, call: Call) -> None:
+        """Stop proposing `call`."""
+
+    def forget(self) -> None:
+        """Drop all that was taught."""
+
+
+class Channel(Backend):
+    """A backend that runs every collective on host arrays. A ring has one, for life."""
+
+    in_place = True
+    summary = ""
+    shortcuts = Shortcuts()
+    group: RingGroup
+
+    def supports(self, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+        return Support("native", self.summary)
+
+    def agree(self, signature: int) -> bool:
+        """Meet all ranks. Returns, the same on each, whether all brought `signature`."""
+        raise NotImplementedError
+
+    def attempt(self, call: Call, x: Any, out: Any) -> bool:
+        """Meet all ranks as `agree` does, and run `call` only if they agree."""
+        raise NotImplementedError
+
+    def open(self) -> None:
+        """Begin to serve the ring, now that the backend has started on all ranks."""
+
+    def empty(self, shape: Shape, dtype: DType) -> np.ndarray:
+        """An array that this backend is fastest on. Collective."""
+        return np.empty(shape, dtype)

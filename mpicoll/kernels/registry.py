@@ -1,0 +1,174 @@
+"""Which backends exist, and which of a ring's runs a given op, device and dtype."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, NamedTuple, TypeVar
+
+from ..arrays import CPU
+from ..backend import CONTRACT_VERSION, Backend, Path
+from ..collectives import Collective
+from ..dtypes import DType
+from ..errors import CollectiveTimeoutError, PeerError, UnavailableError
+from ..rings.group import RingGroup
+from .channel import Channel
+
+ENTRY_POINT_GROUP = "mpicoll.backends"
+AUTO = "auto"
+_BUILT_IN = {
+    "reference": "mpicoll.kernels.reference:Reference",
+    "shm": "mpicoll.kernels.shm:SharedMemory",
+}
+_FASTEST_FIRST = ("shm",)
+"""What `auto` tries for host arrays before it settles for the reference."""
+
+T = TypeVar("T")
+
+
+class Choice(NamedTuple):
+    """Which backend runs a call, and how. `str()` says why."""
+
+    backend: str
+    path: Path
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.backend} ({self.path}): {self.reason}"
+
+
+def _built_in() -> dict[str, EntryPoint]:
+    return {name: EntryPoint(name, value, ENTRY_POINT_GROUP) for name, value in _BUILT_IN.items()}
+
+
+@cache
+def _plug_ins() -> dict[str, EntryPoint]:
+    return {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def names() -> list[str]:
+    """Every backend, usable or not; the built-in ones first."""
+    return list(_built_in() | _plug_ins())
+
+
+def check_name(name: str) -> None:
+    if name != AUTO and name not in _BUILT_IN and name not in _plug_ins():
+        raise ValueError(f"unknown backend {name!r}; expected one of {', '.join([AUTO, *names()])}")
+
+
+def load(name: str) -> type[Backend]:
+    """The class of backend `name`."""
+    check_name(name)
+    point = _built_in().get(name) or _plug_ins()[name]
+    try:
+        found = point.load()
+    except Exception as error:
+        raise UnavailableError(f"{point.value} does not load: {error!r}") from error
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise UnavailableError(f"{point.value} is not a subclass of mpicoll.backend.Backend")
+    if found.contract_version != CONTRACT_VERSION:
+        raise UnavailableError(
+            f"{point.value} is written for version {found.contract_version} of the backend "
+            f"contract, and this mpicoll has version {CONTRACT_VERSION}"
+        )
+    return found
+
+
+def together(group: RingGroup, step: Callable[[], T]) -> T:
+    """Do `step` on every rank. If it fails on any, all raise UnavailableError with the reason."""
+    result: Any = None
+    reason = None
+    try:
+        result = step()
+    except (PeerError, CollectiveTimeoutError):
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, UnavailableError) else repr(error)
+    reasons = group.allgather_object(reason)
+    failed = [rank for rank, each in enumerate(reasons) if each is not None]
+    if not failed:
+        return result
+    if isinstance(result, Backend):
+        result.close()
+    reason = reasons[failed[0]]
+    alike = [group.ranks[rank] for rank in failed if reasons[rank] == reason]
+    where = "" if len(alike) == group.size else f" ({group.ring.name(*alike)})"
+    raise UnavailableError(f"{reason}{where}")
+
+
+class Backends:
+    """The backends of one ring. Making it is collective."""
+
+    def __init__(self, group: RingGroup) -> None:
+        assert isinstance(group.host, Channel)
+        self._group = group
+        self._asked = group.ring.settings.backend
+        self._reference = group.host
+        self._passed_over: list[str] = []
+        self.started: dict[str, Backend] = {"reference": self._reference}
+        self._by_device = {CPU: "reference"}
+        self.channel: Channel = self._reference
+        """Carries the agreement, and whatever no other backend is asked to."""
+        self._channel_name = "reference"
+        if self._asked not in (AUTO, "reference"):
+            self._start(self._asked)
+        if self._asked != "reference" and self._by_device[CPU] == "reference":
+            self._start_fastest()
+        group.host = self.channel
+        self.channel.open()
+        self.channel_runs_host_calls = self.host_name == self._channel_name
+
+    @property
+    def host_name(self) -> str:
+        return self._by_device[CPU]
+
+    def ensure(self, device: str) -> None:
+        """Start the backend for arrays on `device`, if it has not started. Collective."""
+        if device not in self._by_device:
+            self._start(device)
+            self.channel.shortcuts.forget()
+
+    def choose(
+        self, collective: Collective, device: str, dtype: DType, reduction: str | None
+    ) -> Choice:
+        """The backend for a call on `device`, whose backend has started. Local."""
+        name = self._by_device[device]
+        path, reason = self.started[name].supports(collective, dtype, reduction)
+        if path is not None:
+            notes = self._passed_over if device == CPU else []
+            return Choice(name, path, "; ".join([reason, *notes]))
+        what = f"{collective.name} of {dtype}" + (f" with op {reduction!r}" if reduction else "")
+        lacking = f"backend {name!r} cannot run {what}: {reason}"
+        if not self._group.ring.settings.fallback:
+            raise UnavailableError(f"{lacking} (and fallback=False)")
+        return Choice(self._channel_name, "fallback", lacking)
+
+    def choose_for_messages(self) -> Choice:
+        reason = "; ".join([self.channel.summary, *self._passed_over])
+        return Choice(self._channel_name, "native", reason)
+
+    def close(self) -> None:
+        for backend in reversed(self.started.values()):
+            backend.close()
+
+    def _start_fastest(self) -> None:
+        for name in _FASTEST_FIRST:
+            try:
+                self._start(name)
+                return
+            except UnavailableError as error:
+                self._passed_over.append(str(error))
+
+    def _start(self, name: str) -> None:
+        def probed() -> type[Backend]:
+            (found := load(name)).probe()
+            return found
+
+        try:
+            kind = together(self._group, probed)
+            backend = together(self._group, lambda: kind(self._group))
+        except UnavailableError as error:
+            raise UnavailableError(f"backend {name!r} cannot start: {error}") from None
+        self.started[name] = backend
+        self._by_device[backend.device] = name
+        if isinstance(backend, Channel):
+            self.channel, self._channel_name = backend, name

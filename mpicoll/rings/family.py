@@ -1,0 +1,138 @@
+"""The private MPI communicator that a ring from `init` shares with all rings made from it.
+
+Rings are told apart by tags. Making one therefore needs no blocking MPI call, so it obeys the
+timeout, and their number is not bound by MPI's few thousand contexts.
+"""
+
+import pickle
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..errors import MpicollError
+from . import processes
+
+NOTICE_TAG = 0
+_CREATE_TAG = 1
+"""Some MPI libraries let MPI_Comm_create_group's own messages meet ordinary ones."""
+COLLECTIVE, ENVELOPE, PAYLOAD = range(2, 5)
+_TAGS_PER_PORT = 3
+
+abandoned: list[Any] = []
+"""Requests that MPI may still complete, with their memory. Never freed."""
+
+
+class Member(NamedTuple):
+    """Where one rank of a ring is reached."""
+
+    rank: int
+    """In the family's communicator."""
+    port: int
+    """Its own number for the ring, which picks the tags that it receives on."""
+
+    def tag(self, purpose: int) -> int:
+        return self.port * _TAGS_PER_PORT + purpose
+
+
+class Family:
+    def __init__(self, MPI: Any, mpi: Any) -> None:
+        """Take over `mpi`, a fresh duplicate which all ranks are known to have reached."""
+        self.MPI = MPI
+        self.mpi = mpi
+        mpi.Set_errhandler(MPI.ERRORS_RETURN)
+        self.rank: int = mpi.rank
+        self.threaded: bool = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        node = mpi.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
+        first_on_host = node.bcast(self.rank)
+        node.Free()
+        everyone = mpi.allgather((MPI.Get_processor_name(), first_on_host, processes.identify()))
+        self.hosts = _name_hosts([(name, first) for name, first, _ in everyone])
+        self.processes: list[processes.Process] = [process for *_, process in everyone]
+        # Launchers pin ranks, so only the union of the masks tells how many cores they have.
+        neighbours = [r for r, other in enumerate(self.processes) if other.shares_kernel()]
+        cores = frozenset().union(*(self.processes[r].cores for r in neighbours))
+        self.crowded = len(neighbours) > len(cores)
+        self._most_ports = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) // _TAGS_PER_PORT - 1
+        self._next_port = 0
+        self._free_ports: list[int] = []
+        self._sending: list[tuple[Any, bytes]] = []
+        self._status = MPI.Status()
+        self.early: list[tuple[int, tuple[Any, ...]]] = []
+        self.lock = threading.RLock()
+
+    def open_port(self) -> int:
+        with self.lock:
+            if self._free_ports:
+                return self._free_ports.pop()
+            if self._next_port == self._most_ports:
+                raise MpicollError(
+                    f"this MPI has tags for {self._most_ports} open rings; close some"
+                )
+            self._next_port += 1
+            return self._next_port - 1
+
+    def release_port(self, port: int) -> None:
+        """Allow reuse of `port`, to which nobody sends any more."""
+        with self.lock:
+            for purpose in (ENVELOPE, PAYLOAD):
+                while self.take(Member(self.rank, port).tag(purpose)) is not None:
+                    pass
+            self._free_ports.append(port)
+
+    def communicator_of(self, ranks: list[int]) -> Any:
+        """A new MPI communicator, for `ranks` that are all about to ask for it."""
+        whole = self.mpi.Get_group()
+        part = whole.Incl(ranks)
+        try:
+            return self.mpi.Create_group(part, _CREATE_TAG)
+        finally:
+            part.Free()
+            whole.Free()
+
+    @property
+    def finished(self) -> bool:
+        """Whether no ring and no send needs the communicator any more."""
+        return self.flush() and len(self._free_ports) == self._next_port
+
+    def take(self, tag: int) -> tuple[int, bytearray] | None:
+        """The sender and bytes of the next small message with `tag`, if one has come."""
+        with self.lock:
+            message = self.mpi.Improbe(self.MPI.ANY_SOURCE, tag, self._status)
+            if message is None:
+                return None
+            data = bytearray(self._status.Get_count())
+            message.Recv(data)
+            return self._status.source, data
+
+    def post(self, rank: int, tag: int, data: bytes) -> None:
+        """Send a small message without waiting for it to leave."""
+        with self.lock:
+            request = self.mpi.Isend(data, rank, tag)
+            if not request.Test():
+                self._sending.append((request, data))
+
+    def flush(self) -> bool:
+        """Whether all that was posted has left."""
+        with self.lock:
+            self._sending = [item for item in self._sending if not item[0].Test()]
+            return not self._sending
+
+    def notify(self, member: Member, *notice: Any) -> None:
+        self.post(member.rank, NOTICE_TAG, pickle.dumps((member.port, notice)))
+
+    def notices(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        """The port and content of each notice that has come."""
+        while (taken := self.take(NOTICE_TAG)) is not None:
+            yield pickle.loads(taken[1])
+
+
+def _name_hosts(places: list[tuple[str, int]]) -> tuple[str, ...]:
+    """A name for each rank's host. Hosts that call themselves the same get a number."""
+    names: dict[tuple[str, int], str] = {}
+    seen: dict[str, int] = {}
+    for place in places:
+        if place not in names:
+            name = place[0]
+            seen[name] = seen.get(name, 0) + 1
+            names[place] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+    return tuple(names[place] for place in places)

@@ -1,0 +1,61 @@
+"""Recognising a process, and seeing that it has died, through Linux's /proc."""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+_STATE, _START_TIME = 0, 19
+
+
+class Process(NamedTuple):
+    pid: int
+    started: bytes | None
+    """Tells the process from a later one with the same id."""
+    boot: str
+    namespace: int
+    cores: frozenset[int]
+
+    def shares_kernel(self) -> bool:
+        return self.boot == _whereabouts()[0]
+
+    def is_visible(self) -> bool:
+        """Whether `pid` means this process here."""
+        return (self.boot, self.namespace) == _whereabouts()
+
+    def has_died(self) -> bool:
+        """False also where that cannot be seen from here."""
+        if not self.is_visible() or self.started is None:
+            return False
+        try:
+            os.kill(self.pid, 0)
+        except ProcessLookupError:
+            return True
+        except PermissionError:
+            return False
+        status = _status(self.pid)
+        return status is not None and (
+            status[_STATE] in b"ZX" or status[_START_TIME] != self.started
+        )
+
+
+def identify() -> Process:
+    status = _status(os.getpid())
+    cores = frozenset(os.sched_getaffinity(0))
+    return Process(os.getpid(), status[_START_TIME] if status else None, *_whereabouts(), cores)
+
+
+@cache
+def _whereabouts() -> tuple[str, int]:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return boot, os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return os.urandom(16).hex(), 0
+
+
+def _status(pid: int) -> list[bytes] | None:
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None

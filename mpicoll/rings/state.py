@@ -1,0 +1,18 @@
+"""The words of a ring's state that both Python and the compiled fast path use, under the GIL."""
+
+GATE = 0
+"""How many reasons there are to keep collectives off the fast path."""
+COMPILED = 1
+"""1 while a thread is in a collective on the fast path."""
+ABANDONED = 2
+"""1 once an exception has taken this rank out of compiled code in mid-call."""
+DISAGREED = 3
+"""1 when the fast path has met the other ranks in vain, so that the next step is to compare."""
+MAIL = 4
+"""Non-zero while messages must stay off the fast path."""
+CALLS = 5
+"""How many agreements this rank has entered."""
+HISTORY = 6
+"""The signatures of the last few of them, indexed by CALLS modulo HISTORY_LENGTH."""
+HISTORY_LENGTH = 8
+WORDS = HISTORY + HISTORY_LENGTH

@@ -1,0 +1,66 @@
+"""Where a program gets its rings."""
+
+import threading
+from typing import Any
+
+from . import lifecycle, runtime
+from .calls import creation
+from .communicator import Communicator, by_id
+from .errors import MpicollError
+from .settings import UNSET, Settings
+
+_lock = threading.Lock()
+
+
+def init(
+    mpi_comm: Any = None,
+    *,
+    backend: str = UNSET,
+    timeout: float | None = UNSET,
+    fallback: bool = UNSET,
+) -> Communicator:
+    """Ring 0, of all ranks, or with an mpi4py communicator a new ring of its ranks. Collective.
+
+    `backend` defaults to MPICOLL_BACKEND or "auto", `timeout` to MPICOLL_TIMEOUT or 1800 seconds,
+    and `fallback` to True. Ring 0 is shared, and stays open until each `init` has had its `close`.
+    """
+    given = {"backend": backend, "timeout": timeout, "fallback": fallback}
+    MPI = runtime.start_mpi()
+    lifecycle.install()
+    if mpi_comm is not None and not (isinstance(mpi_comm, MPI.Intracomm) and mpi_comm):
+        raise TypeError(f"init: mpi_comm must be a live mpi4py intracommunicator, got {mpi_comm!r}")
+
+    def start() -> Communicator:
+        engine = creation.from_mpi(
+            MPI, mpi_comm, lambda: Settings.from_environment().given(**given)
+        )
+        return Communicator(engine)
+
+    if mpi_comm is not None:
+        return start()
+    with _lock:
+        if 0 not in by_id:
+            return start()
+        world = by_id[0]
+        current = world._inherited()
+        asked = current.given(**given)
+        for name in given:
+            if getattr(asked, name) != getattr(current, name):
+                raise ValueError(
+                    f"init: ring 0 is already open with {name}={getattr(current, name)!r}; "
+                    f"for {name}={getattr(asked, name)!r} use mpicoll.init().dup({name}=...)"
+                )
+        world._users += 1
+        return world
+
+
+def get_comm(ring_id: int = 0) -> Communicator:
+    """The open ring with `ring_id`."""
+    try:
+        return by_id[ring_id]
+    except (KeyError, TypeError):
+        if not by_id and ring_id == 0:
+            raise MpicollError("no ring is open; call mpicoll.init() first") from None
+        raise ValueError(
+            f"unknown ring_id {ring_id!r}; the rings open on this rank are {sorted(by_id)}"
+        ) from None
