@@ -1,0 +1,106 @@
+"""What each collective must give, as a serial NumPy function of all ranks' inputs.
+
+It shares no code with any backend, so that it can judge the reference too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..collectives import COLLECTIVES
+from ..dtypes import HALVES, native
+
+_ON_INTEGERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "band": np.bitwise_and,
+    "bor": np.bitwise_or,
+    "bxor": np.bitwise_xor,
+}
+
+
+def results(
+    name: str,
+    inputs: Sequence[Any],
+    *,
+    op: str = "sum",
+    root: int = 0,
+    axis: int = 0,
+    counts: Any = None,
+) -> list[Any]:
+    """Each rank's result of collective `name`, or None where it gets none.
+
+    `inputs[r]` is rank r's `x`. For scatterv `counts` is the root's argument, and for alltoallv
+    `counts[r]` is rank r's.
+    """
+    collective, size = COLLECTIVES[name], len(inputs)
+    if name == "barrier":
+        return [None] * size
+    sent = [_plain(x) for x in ([inputs[root]] if collective.from_root else inputs)]
+    if collective.reduces:
+        sent = [reduced(sent, op)]
+    if not collective.splits:
+        whole = _joined(sent, axis) if collective.joins else sent[0]
+        return [whole if rank == root or not collective.to_root else None for rank in range(size)]
+    if counts is None:
+        blocks = [(np.array_split if collective.uneven else np.split)(x, size, axis) for x in sent]
+    else:
+        rows = [counts] if collective.from_root else counts
+        blocks = [np.split(x, np.cumsum(n)[:-1]) for x, n in zip(sent, rows, strict=True)]
+    return [_joined([each[rank] for each in blocks], axis) for rank in range(size)]
+
+
+def reduced(inputs: Sequence[Any], op: str = "sum") -> np.ndarray:
+    """The reduction of one array from each rank, bit for bit."""
+    first = _plain(inputs[0])
+    if len(inputs) == 1:
+        return first
+    with np.errstate(all="ignore"):
+        level = [_widened(_plain(x).reshape(-1)) for x in inputs]
+        while len(level) > 1:
+            pairs = zip(level[::2], level[1::2], strict=False)
+            odd_one = level[-1:] if len(level) % 2 else []
+            level = [*(_step(left, right, op) for left, right in pairs), *odd_one]
+        total = level[0]
+        if total.dtype.kind in "fc":
+            parts = total.view(total.real.dtype)
+            if op == "avg":
+                parts /= len(inputs)
+            parts[np.isnan(parts)] = np.nan
+        return total.astype(first.dtype).reshape(first.shape)
+
+
+def _plain(x: Any) -> np.ndarray:
+    array = np.asarray(x)
+    return array.astype(native(array.dtype), order="C")
+
+
+def _joined(blocks: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    return np.concatenate([np.atleast_1d(block) for block in blocks], axis, dtype=blocks[0].dtype)
+
+
+def _widened(x: np.ndarray) -> np.ndarray:
+    if x.dtype.kind == "b":
+        return x.view(np.uint8) != 0
+    return x.astype(np.float32) if x.dtype in HALVES else x
+
+
+def _step(left: np.ndarray, right: np.ndarray, op: str) -> np.ndarray:
+    if left.dtype.kind in "biu":
+        return _ON_INTEGERS[op](left, right)
+    if op in ("sum", "avg"):
+        return left + right
+    if op == "prod" and left.dtype.kind == "c":
+        product = np.empty_like(left)
+        product.real = left.real * right.real - left.imag * right.imag
+        product.imag = left.real * right.imag + left.imag * right.real
+        return product
+    if op == "prod":
+        return left * right
+    below = (left < right) | ((left == right) & np.signbit(left))
+    chosen = np.where(below == {"min": True, "max": False}[op], left, right)
+    chosen[np.isnan(left) | np.isnan(right)] = np.nan
+    return chosen
