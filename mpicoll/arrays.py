@@ -7,6 +7,7 @@ import numpy as np
 
 from . import dtypes
 from .frameworks import framework_of
+from .memory import HOST, Memory
 
 CPU = "cpu"
 ARRAY, NUMPY_SCALAR, PYTHON_SCALAR = range(3)
@@ -22,6 +23,8 @@ class Operand(NamedTuple):
     """Turns a new result into the caller's type, where that is not NumPy's."""
     form: int = ARRAY
     writable: bool = True
+    memory: Memory = HOST
+    """Makes and copies arrays beside this one."""
 
 
 def adopt(value: Any, role: str = "x") -> Operand:

@@ -6,7 +6,8 @@ A backend defines a method for each collective that it can run, named after it:
 
 By then the arguments are checked and all ranks agree on the call. `x` and `out` are flat,
 contiguous arrays of `call.dtype` on the backend's device, and either is None on a rank that has
-none. The method fills `out` and leaves `x` alone.
+none. The method fills `out` and leaves `x` alone. On a device it only has to queue that on the
+stream `(out if x is None else x).memory.stream`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +16,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from .collectives import Collective, Shape
+from .collectives import Collective
 from .dtypes import DType
+from .memory import HOST, Memory
+
+__all__ = ["CONTRACT_VERSION", "Backend", "Call", "Group", "Memory", "Path", "Support"]
 
 CONTRACT_VERSION = 1
 
@@ -79,24 +83,6 @@ class Group(Protocol):
         """Some of these ranks, this one among them, numbered in the order given. Local."""
 
 
-class Memory:
-    """How arrays are made and copied where a backend works. This base is host memory."""
-
-    def empty(self, shape: Shape, dtype: DType) -> Any:
-        """A new C-contiguous array."""
-        return np.empty(shape, dtype)
-
-    def copy(self, target: Any, source: Any) -> None:
-        """Copy by index between arrays of one shape, whatever their strides."""
-        np.copyto(target, source)
-
-    def overlap(self, first: Any, second: Any) -> int | None:
-        """Bytes from the start of `first` to that of `second`, or None if they lie apart."""
-        if not np.may_share_memory(first, second):
-            return None
-        return 0 if first is second else int(second.ctypes.data - first.ctypes.data)
-
-
 class Backend:
     """One ring's use of a backend. All ranks make it together."""
 
@@ -107,11 +93,17 @@ class Backend:
     """Whether float sums and products follow the pairwise order, and so equal the reference."""
     in_place: ClassVar[bool] = False
     """Whether `x[call.sends[rank]]` may be `out[call.receives[rank]]`; if not, they lie apart."""
-    memory: Memory = Memory()
+    memory: Memory = HOST
+    """How arrays get to and from the backend's device."""
 
     @classmethod
     def probe(cls) -> None:
         """Raise `UnavailableError` if this process cannot use the backend. Local."""
+
+    @classmethod
+    def devices(cls) -> list[str]:
+        """A line on each device that this process can use, once `probe` has passed. Local."""
+        return []
 
     def __init__(self, group: Group) -> None:
         self.group = group

@@ -29,6 +29,7 @@ from .collectives import (
 )
 from .kernels.channel import MISS
 from .kernels.registry import Choice
+from .memory import Memory
 from .rings.mailbox import ANY
 from .settings import UNSET, Settings, check_timeout
 from .streams import Work
@@ -296,7 +297,19 @@ class Communicator:
         """A new NumPy array that the host's other ranks can reach without a copy. Collective."""
         return self._stream.call(empty, self._engine, shape, dtype)
 
-    def enqueue(self, function: Callable[[], T]) -> Work[T]:
+    def memory(self, library: str | None = None) -> Memory:
+        """How arrays get to and from the backend that this ring was asked for."""
+        return self._engine.backends.asked_for.memory
+
+    def wait_compute(self, *arrays: Any) -> None:
+        """Have the ring's stream wait for what the compute stream of `arrays` has been given."""
+        self._ring.check()
+
+    def wait_comm(self, *arrays: Any) -> None:
+        """Have the compute stream of `arrays` wait for the ring's. On the host it is the caller."""
+        self.synchronize()
+
+    def enqueue(self, function: Callable[[], T], *arrays: Any) -> Work[T]:
         """Run `function` in order on the ring's stream. It may make blocking calls on the ring."""
         return self._stream.submit(function)
 

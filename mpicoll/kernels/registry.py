@@ -121,6 +121,11 @@ class Backends:
     def host_name(self) -> str:
         return self._by_device[CPU]
 
+    @property
+    def asked_for(self) -> Backend:
+        """The backend that the ring's settings name; under `auto`, the one for host arrays."""
+        return self.started[self.host_name if self._asked == AUTO else self._asked]
+
     def ensure(self, device: str) -> None:
         """Start the backend for arrays on `device`, if it has not started. Collective."""
         if device not in self._by_device:

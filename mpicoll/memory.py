@@ -1,0 +1,48 @@
+"""How arrays are made, copied and read back in one place. The base class is host memory."""
+
+from typing import Any
+
+import numpy as np
+
+from .collectives import Shape
+from .dtypes import DType
+
+
+class Memory:
+    """Host memory. A device's subclass queues each step on the compute stream, in order.
+
+    Its arrays have NumPy's `shape`, `dtype`, `size`, `nbytes`, `flags.c_contiguous`, `transpose`,
+    indexing by integers and slices, and `reshape` where they are contiguous.
+    """
+
+    def empty(self, shape: Shape, dtype: DType) -> Any:
+        """A new C-contiguous array."""
+        return np.empty(shape, dtype)
+
+    def copy(self, target: Any, source: Any) -> None:
+        """Copy by index between arrays of one shape, whatever their strides."""
+        np.copyto(target, source)
+
+    def overlap(self, first: Any, second: Any) -> int | None:
+        """Bytes from the start of `first` to that of `second`, or None if they lie apart."""
+        if not np.may_share_memory(first, second):
+            return None
+        return 0 if first is second else int(second.ctypes.data - first.ctypes.data)
+
+    def from_host(self, array: np.ndarray) -> Any:
+        """A new C-contiguous array with the values of `array`."""
+        return np.array(array, order="C")
+
+    def to_host(self, array: Any) -> np.ndarray:
+        """The values of `array`, once the compute stream has made them. It may be `array`."""
+        return np.asarray(array)
+
+    def view(self, buffer: Any, shape: Shape, dtype: DType, offset: int, strides: Shape) -> Any:
+        """Part of the contiguous `buffer` as a caller would pass it. Both count bytes."""
+        return np.ndarray(shape, dtype, buffer, offset, strides)
+
+    def synchronize(self) -> None:
+        """Wait for the compute stream."""
+
+
+HOST = Memory()
