@@ -3,6 +3,7 @@
 import enum
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ import click
 
 from mpicoll import launch
 from mpicoll.errors import MpicollError, UnavailableError
+from mpicoll.kernels import registry
 
 SCHEMA_VERSION = 1
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 class ExitStatus(enum.IntEnum):
@@ -46,7 +49,11 @@ class RankCommand(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["mpicoll.words"] = list(args)
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except UnavailableError as error:
+            echo(f"mpicoll: {error}", err=True)
+            ctx.exit(ExitStatus.UNAVAILABLE)
 
     def invoke(self, ctx: click.Context) -> None:
         ranks, launched = ctx.params.pop("ranks"), ctx.params.pop("launched")
@@ -86,6 +93,42 @@ class Names(click.ParamType):
         if value != () and not names:
             self.fail("give at least one name", param, ctx)
         return list(dict.fromkeys(names))
+
+
+class Sizes(click.ParamType):
+    """A number of bytes such as 512, 64K or 1.5MiB, or with `many` a list of them with commas."""
+
+    name = "size"
+
+    def __init__(self, many: bool = False) -> None:
+        self.many = many
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int | list[int]:
+        sizes = []
+        for word in value.strip(", ").split(",") if self.many else [value]:
+            found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([KMG]?)(?:I?B)?", word.strip().upper())
+            if not found or not (size := int(float(found[1]) * _UNITS[found[2]])):
+                self.fail(f"{word!r} is not a positive size such as 512, 64K or 1G", param, ctx)
+            sizes.append(size)
+        return sizes if self.many else sizes[0]
+
+
+def check_backend(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    """The callback of an option that names a backend."""
+    try:
+        if name is not None:
+            registry.check_name(name := name.strip().lower())
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    return name
+
+
+def format_size(nbytes: float) -> str:
+    """Say a size as in '8 B' or '1.5 MiB'."""
+    unit = max(
+        (name for name in _UNITS if nbytes >= _UNITS[name]), key=_UNITS.__getitem__, default=""
+    )
+    return f"{nbytes / _UNITS[unit]:.4g} {unit}{'i' * bool(unit)}B"
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")

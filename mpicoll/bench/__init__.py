@@ -1,0 +1,1 @@
+"""`mpicoll bench`: timing the public calls beside their peers. Importing this loads none of it."""

@@ -1,0 +1,256 @@
+"""`mpicoll bench`."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, product
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from .. import dtypes, launch, world
+from .._version import __version__
+from ..collectives import BARRIER
+from ..commandline import (
+    ExitStatus,
+    Names,
+    RankCommand,
+    Sizes,
+    check_backend,
+    echo,
+    echo_json,
+    format_size,
+    json_option,
+)
+from ..communicator import Communicator
+from ..errors import UnavailableError, name_ranks
+from . import report
+from .cases import IN_PLACE, MODES, OPS, OUT_OF_PLACE, ROUNDTRIP, Case
+from .suite import PEERS, Result, Suite
+from .timing import Method
+
+_OP_ALIASES = {
+    **{f"all_{name}": f"all{name}" for name in ("reduce", "gather", "gatherv")},
+    **{"all_to_all": "alltoall", "bcast": "broadcast", "pingpong": "roundtrip"},
+}
+_TYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "bf16": "bfloat16"}
+_MOST_SIZES = 1000
+_MOST_PANELS = 32
+
+
+def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+    if path is None:
+        return None
+    try:
+        from . import plot
+    except ImportError:
+        raise UnavailableError("--plot needs matplotlib: pip install matplotlib") from None
+    if path.suffix[1:].lower() not in plot.formats():
+        raise click.BadParameter(f"end the name in one of .{', .'.join(plot.formats())}")
+    return path
+
+
+@click.command("bench", cls=RankCommand, context_settings={"show_default": True})
+@click.argument("ops", nargs=-1, type=Names(list(OPS), _OP_ALIASES))
+@click.option("-b", "--minbytes", type=Sizes(), default="8", help="The first size.")
+@click.option("-e", "--maxbytes", type=Sizes(), default="64M", help="The last size.")
+@click.option(
+    "-f",
+    "--stepfactor",
+    type=click.FloatRange(1, min_open=True),
+    default=2,
+    help="From one size to the next.",
+)
+@click.option("-s", "--sizes", type=Sizes(many=True), help="These sizes, in place of -b -e -f.")
+@click.option(
+    "-d",
+    "--datatype",
+    "types",
+    type=Names([str(dtype) for dtype in dtypes.REDUCIBLE], _TYPE_ALIASES),
+    default="float32",
+    help="Dtypes, or all.",
+)
+@click.option(
+    "-o",
+    "--op",
+    "reductions",
+    type=Names(list(dtypes.REDUCTIONS)),
+    default="sum",
+    help="Reductions, or all.",
+)
+@click.option("-r", "--root", default="all", help="A rank, or all to take each in turn.")
+@click.option(
+    "-m",
+    "--mode",
+    "modes",
+    type=Names(MODES),
+    default=f"{OUT_OF_PLACE},{IN_PLACE}",
+    help=f"How arrays are passed: {', '.join(MODES)}.",
+)
+@click.option("--shared", is_flag=True, help="Give mpicoll arrays from comm.empty.")
+@click.option("--backend", callback=check_backend, help="[default: MPICOLL_BACKEND, or auto]")
+@click.option("--vs", "peers", type=Names(PEERS), default=(), help=f"Also time {', '.join(PEERS)}.")
+@click.option("--memcpy/--no-memcpy", default=True, help="Also time a local copy of each size.")
+@click.option("-w", "--warmup_iters", "warmup", type=click.IntRange(0), help="Untimed calls.")
+@click.option("--iters", "calls", type=click.IntRange(1, 10**7), help="Calls in each repeat.")
+@click.option(
+    "--repeat-ms",
+    type=click.FloatRange(0, 60_000, min_open=True),
+    default=Method.repeat_seconds * 1e3,
+    help="Without --iters, the length of a repeat.",
+)
+@click.option("--repeats", type=click.IntRange(1), default=Method.repeats, help="For the median.")
+@click.option("-c", "--check", type=click.IntRange(0), default=1, help="0 verifies no values.")
+@click.option("-I", "--per_iter_timing", "spread", is_flag=True, help="Add single calls' spread.")
+@click.option(
+    "--plot",
+    "plot_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_check_plot,
+    help="Draw latency and bandwidth against size.",
+)
+@json_option
+def command(
+    *,
+    backend: str | None,
+    peers: list[str],
+    memcpy: bool,
+    warmup: int | None,
+    calls: int | None,
+    repeat_ms: float,
+    repeats: int,
+    check: int,
+    spread: bool,
+    plot_path: Path | None,
+    as_json: bool,
+    **selection: Any,
+) -> ExitStatus:
+    """Time collectives and verify their values.
+
+    OPS are allreduce (the default), any other collective, allreduce_many, sendrecv, roundtrip, or
+    all. Lists take commas, and sizes take K, M and G. A ratio is a peer's time over mpicoll's.
+    """
+    method = Method(repeats, repeat_ms / 1e3, calls, warmup, bool(check), spread)
+    table = report.Table(selection["modes"], peers, spread, memcpy)
+    say = (lambda text: None) if as_json else echo
+    results: list[Result] = []
+    with world.init() as pacer, pacer.dup(backend=backend or pacer.backend) as comm:
+        series = _select(comm, **selection)
+        _check_memory(comm, max(rows[-1][0].nbytes for rows in series))
+        if plot_path:
+            _check_plot_fits(comm, plot_path, len(series) * len(selection["modes"]))
+        with Suite(comm, pacer, method, peers) as suite:
+            say(f"# {_title(comm)}: {name_ranks(range(comm.size), comm.hosts)}")
+            for rows in series:
+                say(f"#\n# {rows[0][0].op.name}\n{table.heading()}")
+                for cases in rows:
+                    row = [suite.measure(case, memcpy and case is cases[0]) for case in cases]
+                    say(table.row(row))
+                    results += row
+        say(table.footer(results))
+        if as_json:
+            setting = {"mpi": launch.library_name(), "backend": comm.backend, "hosts": comm.hosts}
+            records = [report.record(result) for result in results]
+            echo_json({**setting, "shared": selection["shared"], "results": records})
+        if plot_path and comm.rank == 0:
+            _draw(plot_path, _title(comm), results)
+    return ExitStatus.FAILED if report.count_wrong(results) else ExitStatus.OK
+
+
+def _select(
+    comm: Communicator,
+    ops: Sequence[list[str]],
+    types: list[str],
+    reductions: list[str],
+    modes: list[str],
+    root: str,
+    shared: bool,
+    **sizing: Any,
+) -> list[list[list[Case]]]:
+    """The cases of each row of each table."""
+    sizes, series = _sizes(**sizing), {}
+    for name, dtype, reduction in product(chain(*ops or [["allreduce"]]), types, reductions):
+        op = OPS[name]
+        first = Case(op, np.dtype(dtype), None, 0, comm.size, modes[0], shared, _root(root, comm))
+        if op is BARRIER:
+            series[name, "", ""] = [[replace(first, mode=OUT_OF_PLACE)]]
+        elif op.reduces and first.dtype not in dtypes.REDUCTIONS[reduction]:
+            continue
+        elif op is not ROUNDTRIP or comm.size > 1:
+            first = replace(first, reduction=reduction if op.reduces else None)
+            cases = (replace(first, asked_bytes=size) for size in sizes)
+            series[name, dtype, first.reduction or ""] = [
+                [replace(case, mode=mode) for mode in modes]
+                for case in {case.count: case for case in cases}.values()
+            ]
+    if not series:
+        undefined = f"{', '.join(reductions)} is not defined for {', '.join(types)}"
+        raise click.UsageError("roundtrip needs 2 ranks" if name == ROUNDTRIP.name else undefined)
+    return list(series.values())
+
+
+def _sizes(minbytes: int, maxbytes: int, stepfactor: float, sizes: list[int] | None) -> list[int]:
+    def steps(size: int) -> Iterator[int]:
+        for _ in range(_MOST_SIZES):
+            yield size
+            if not size * stepfactor < maxbytes + 1:
+                return
+            if (size := max(round(size * stepfactor), size + 1)) > maxbytes:
+                return
+        raise click.UsageError(f"that is over {_MOST_SIZES} sizes; give a larger --stepfactor")
+
+    if sizes:
+        return sorted(sizes)
+    if minbytes > maxbytes:
+        first, last = format_size(minbytes), format_size(maxbytes)
+        raise click.UsageError(f"--minbytes ({first}) is above --maxbytes ({last})")
+    return list(steps(minbytes))
+
+
+def _root(text: str, comm: Communicator) -> int | None:
+    text = text.strip().lower()
+    if text in ("all", "-1"):
+        return None
+    if not (text.isdecimal() and int(text) < comm.size):
+        raise click.UsageError(f"--root must be 0 to {comm.size - 1}, or all; got {text!r}")
+    return int(text)
+
+
+def _check_memory(comm: Communicator, nbytes: int) -> None:
+    # An input and a result, a pair for memcpy or a peer, and room to compare.
+    needed = 5 * nbytes * comm.local_size
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for host, fits in zip(comm.hosts, comm.allgather_object(needed <= memory), strict=True):
+        if not fits:
+            raise click.UsageError(
+                f"a size of {format_size(nbytes)} needs five times that on each rank, "
+                f"which is more memory than {host} has"
+            )
+
+
+def _check_plot_fits(comm: Communicator, path: Path, panels: int) -> None:
+    if panels > _MOST_PANELS:
+        raise click.UsageError(f"--plot draws at most {_MOST_PANELS} series; this is {panels}")
+    if not comm.broadcast_object(os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise click.UsageError(f"--plot cannot write {path}: the folder is missing or read-only")
+
+
+def _title(comm: Communicator) -> str:
+    ranks = f"{comm.size} rank{'s' * (comm.size > 1)}"
+    return f"mpicoll {__version__}, backend {comm.backend}, {launch.library_name()}, {ranks}"
+
+
+def _draw(path: Path, title: str, results: list[Result]) -> None:
+    from . import plot
+
+    panels: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+    for result in results:
+        case = result.case
+        work = " ".join(filter(None, [case.op.name, str(case.dtype), case.reduction, case.mode]))
+        for name, timing in result.timings.items():
+            # A barrier has no size, but a logarithmic axis needs one.
+            panels[work][name][max(case.nbytes, 1)] = timing.seconds * 1e6
+    plot.draw(path, title, panels)
