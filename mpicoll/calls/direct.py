@@ -1,12 +1,16 @@
-"""Getting calls onto the fast path that did not go there as they stood."""
+"""Getting calls onto the fast path that did not go there as they stood.
+
+Each returns MISS, having done nothing, where the fast path does not know the call or a tensor is
+refused. The full path then runs it, or tells the peers what is wrong.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import frameworks
 from ..collectives import Collective
+from ..frameworks import known
 from ..kernels.channel import MISS
 from .engine import Engine
 from .requests import Options
@@ -20,25 +24,67 @@ def replay_viewed(
     op: Any,
     root: Any,
     axis: Any,
+    like: Any = None,
 ) -> Any:
-    """Replay a call on tensors or on a float through NumPy views of them, or return MISS."""
-    kind = type(x)
-    if (framework := frameworks.known.get(kind)) is None:
-        if kind is not float or out is not None or not collective.reduces:
+    """Replay a collective on tensors or on a float, through NumPy views of them."""
+    sender = known.get(type(x))
+    if out is not None:
+        receiver = known.get(type(out))
+    else:
+        receiver = sender if like is None else known.get(type(like))
+    if receiver is None and (sender is None or out is None):
+        if type(x) is not float or out is not None or like is not None or not collective.reduces:
             return MISS
         result = replay(collective, np.array(x), None, op, root, axis)
         return result if result is MISS or result is None else float(result)
-    if out is not None and not (type(out) is kind and framework.mutable):
-        return MISS
     try:
-        source = framework.view(x)
-        target = source if out is x else None if out is None else framework.view(out)
+        source = x if sender is None else sender.view(x)
+        target = source if out is x else out
+        if receiver is not None:
+            if out is None:
+                if like is not None:
+                    receiver.view(like)
+            elif not receiver.mutable:
+                return MISS
+            elif out is not x:
+                target = receiver.view(out)
     except Exception:
-        return MISS  # The full path tells the peers what is wrong.
-    result = replay(collective, source, target, op, root, axis)
-    if result is MISS or result is None:
+        return MISS
+    result = replay(collective, source, None if out is None else target, op, root, axis)
+    if result is MISS or result is None or receiver is None:
         return result
-    return framework.wrap(result) if out is None else out
+    if out is None:
+        return receiver.wrap(result)
+    receiver.will_write(out)
+    return out
+
+
+def send_viewed(send: Callable[..., Any], x: Any, dest: Any, tag: Any) -> Any:
+    """Replay a send of a tensor."""
+    source = _viewed(x)
+    return MISS if source is x else send(source, dest, tag)
+
+
+def recv_viewed(recv: Callable[..., Any], out: Any, source: Any, tag: Any, like: Any) -> Any:
+    """Replay a receive into a tensor, or of one that is to be `like` another."""
+    model = like if out is None else out
+    if (viewed := _viewed(model)) is model or (framework := known[type(model)]) is None:
+        return MISS
+    if out is None:
+        result = recv(None, source, tag)
+        return result if result is MISS or result is None else framework.wrap(result)
+    if not framework.mutable or recv(viewed, source, tag) is MISS:
+        return MISS
+    framework.will_write(out)
+    return out
+
+
+def sendrecv_viewed(
+    send: Callable[..., Any], x: Any, dest: Any, source: Any, tag: Any, out: Any
+) -> Any:
+    """Replay the sending half of a sendrecv of a tensor."""
+    viewed = _viewed(x)
+    return MISS if viewed is x else send(viewed, dest, tag, _viewed(out), source)
 
 
 def run(
@@ -52,11 +98,21 @@ def run(
     like: Any,
 ) -> Any:
     """Run a call on a thread that has the ring to itself."""
-    if like is None and not engine.ring.closed and not engine.ring.broken:
+    if not engine.ring.closed and not engine.ring.broken:
         replay = engine.shortcuts.replay_in_turn
-        result = replay(collective, x, out, op, root, axis)
+        result = replay(collective, x, out, op, root, axis) if like is None else MISS
         if result is MISS:
-            result = replay_viewed(replay, collective, x, out, op, root, axis)
+            result = replay_viewed(replay, collective, x, out, op, root, axis, like)
         if result is not MISS:
             return result
     return engine.collective(collective, x, out, Options(op, root, axis), like)
+
+
+def _viewed(value: Any) -> Any:
+    """The view of a host tensor, and anything else as it is."""
+    if (framework := known.get(type(value))) is None:
+        return value
+    try:
+        return framework.view(value)
+    except Exception:
+        return value

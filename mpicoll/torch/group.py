@@ -1,0 +1,235 @@
+"""The torch.distributed process group: PyTorch's calling conventions, over one communicator."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..calls.messages import Exchange, MessageWork
+from ..communicator import Communicator
+from ..errors import MpicollError
+from ..rings.mailbox import ANY
+from . import transfers
+from .transfers import REDUCTIONS, Job, only, plain
+from .work import ReceiveWork, Work
+
+NAME = "mpicoll"
+
+_SUM = dist.ReduceOp.SUM
+_NO_TIME = timedelta()
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """What init_process_group and new_group return for the "mpicoll" backend."""
+
+    # The calls that training loops make most try plain tensors first, inline, to save a third
+    # of a small call's time. `opts` is an options object, or the op or root itself.
+
+    def __init__(
+        self, comm: Communicator, store: Any, on_shutdown: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__(store, comm.rank, comm.size)
+        self.comm = comm
+        """The ring under this group, in order with its calls."""
+        self._on_shutdown = on_shutdown
+        self._name = self._description = ""
+
+    def __repr__(self) -> str:
+        return f"<mpicoll process group {self._name!r} on {self.comm}>"
+
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = _SUM) -> Any:
+        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
+            x = plain(tensors[0], tensors[0].numel())
+            if x is not None and (name := REDUCTIONS.get(hash(opts.reduceOp))):
+                self.comm.allreduce(x, name, out=x)
+                return None
+        tensors = _listed(tensors)
+        return self._start(transfers.allreduce, opts, tensors, tensors, _op(opts, op))
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
+        return self._start(transfers.allreduce_coalesced, opts, tensors, tensors, _op(opts))
+
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> Any:
+        tensors = _listed(tensors)
+        return self._start(transfers.broadcast, opts, tensors, tensors, _root(opts, root))
+
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = _SUM, root: int = 0) -> Any:
+        tensors = _listed(tensors)
+        arguments = (tensors, getattr(opts, "reduceOp", op), _root(opts, root))
+        return self._start(transfers.reduce, opts, tensors, *arguments)
+
+    def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
+        if opts is not None and not opts.asyncOp:
+            x, out = plain(input, input.numel()), plain(output, output.numel())
+            if x is not None and out is not None:
+                self.comm.allgather(x, out=out)
+                return None
+        return self._start(transfers.all_gather_single, opts, [output], output, input)
+
+    def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Any:
+        if opts is not None and not opts.asyncOp:
+            x, out = plain(input, input.numel()), plain(output, output.numel())
+            if x is not None and out is not None and (name := REDUCTIONS.get(hash(opts.reduceOp))):
+                self.comm.reduce_scatter(x, name, out=out)
+                return None
+        arguments = (output, input, _op(opts))
+        return self._start(transfers.reduce_scatter_single, opts, [output], *arguments)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        return self._start(transfers.all_gather_single_coalesced, opts, outputs, outputs, inputs)
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        arguments = (outputs, inputs, _op(opts))
+        return self._start(transfers.reduce_scatter_single_coalesced, opts, outputs, *arguments)
+
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        outputs = _nested(outputs)
+        return self._start(transfers.allgather, opts, _unnested(outputs), outputs, _listed(inputs))
+
+    def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        return self._start(transfers.allgather_coalesced, opts, _unnested(outputs), outputs, inputs)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, op: Any = _SUM) -> Any:
+        outputs = _listed(outputs)
+        arguments = (outputs, _nested(inputs), _op(opts, op))
+        return self._start(transfers.reduce_scatter, opts, outputs, *arguments)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None, root: int = 0) -> Any:
+        outputs = _nested(outputs)
+        arguments = (outputs, _listed(inputs), _root(opts, root))
+        return self._start(transfers.gather, opts, _unnested(outputs), *arguments)
+
+    def gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
+        return self._start(transfers.gather_single, opts, [output], output, input, _root(opts))
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any = None, root: int = 0) -> Any:
+        outputs = _listed(outputs)
+        arguments = (outputs, _nested(inputs), _root(opts, root))
+        return self._start(transfers.scatter, opts, outputs, *arguments)
+
+    def all_to_all_single(
+        self, output: Any, input: Any, output_rows: Any, input_rows: Any, opts: Any = None
+    ) -> Any:
+        arguments = (output, input, list(output_rows), list(input_rows))
+        return self._start(transfers.all_to_all_single, opts, [output], *arguments)
+
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        return self._start(transfers.alltoall, opts, outputs, outputs, inputs)
+
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
+        return self._start(transfers.barrier, timeout or opts, [])
+
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    def send(self, tensors: Any, dst: int, tag: int = 0) -> Work:
+        x = transfers.view(only(tensors)).reshape(-1)
+        return Work(self.comm.send(x, dst, tag=tag, async_op=True), tensors)
+
+    def recv(self, tensors: Any, src: int, tag: int = 0) -> Work:
+        out = transfers.place(only(tensors))
+        target = out if out.ndim == 1 else np.empty(out.size, out.dtype)
+        posted = exchange = self.comm._messages.exchange(None, None, src, tag, target, None)
+        if target is not out:
+            parts = [("recv", posted.pending[0])]
+            exchange = Exchange(
+                posted.stream, parts, lambda: np.copyto(out, posted.result().reshape(out.shape))
+            )
+        return ReceiveWork(MessageWork(exchange), tensors, posted.pending[0])
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        return self.recv(tensors, ANY, tag)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.comm.timeout = timeout.total_seconds() or None
+
+    def shutdown(self) -> None:
+        try:
+            self.comm.close()
+        finally:
+            if self._on_shutdown is not None:
+                self._on_shutdown()
+
+    def abort(self) -> None:
+        stream = self.comm._stream
+        if stream.is_idle and not stream.messages:
+            self.shutdown()
+        else:
+            stream.ring.fail(MpicollError("the process group was aborted"))
+
+    # PyTorch keeps the rest on a C++ backend object, which a group written in Python cannot have.
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: Any) -> "ProcessGroup":
+        if torch.device(device).type != "cpu":
+            raise RuntimeError(f"the {NAME} process group has no backend for {device}")
+        return self
+
+    def _start(self, prepare: Callable[..., Job], opts: Any, results: Any, *arguments: Any) -> Any:
+        comm = self.comm
+        try:
+            job = prepare(comm, *arguments)
+        except (TypeError, ValueError) as error:
+            comm.reject(prepare.__name__, error)
+        timeout = getattr(opts, "timeout", opts)
+        if type(timeout) is timedelta and timeout > _NO_TIME:
+            job = _limited(comm, job, timeout.total_seconds())
+        if getattr(opts, "asyncOp", True):
+            return Work(comm.enqueue(job), list(results))
+        job()
+        return None
+
+
+def _limited(comm: Communicator, job: Job, seconds: float) -> Job:
+    def limited() -> None:
+        usual, comm.timeout = comm.timeout, seconds
+        try:
+            job()
+        finally:
+            comm.timeout = usual
+
+    return limited
+
+
+def _listed(tensors: Any) -> Any:
+    return [tensors] if isinstance(tensors, torch.Tensor) else tensors
+
+
+def _nested(lists: Any) -> Any:
+    return [lists] if lists and isinstance(lists[0], torch.Tensor) else lists
+
+
+def _unnested(lists: Any) -> list[Any]:
+    return [tensor for tensors in lists for tensor in tensors]
+
+
+def _op(opts: Any, op: Any = _SUM) -> Any:
+    return op if opts is None else getattr(opts, "reduceOp", opts)
+
+
+def _root(opts: Any, root: int = 0) -> Any:
+    return root if opts is None else getattr(opts, "rootRank", opts)
