@@ -1,0 +1,145 @@
+"""A case: one way of making one call, and the seeded inputs that go with it."""
+
+import zlib
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..collectives import ALLREDUCE, ALLTOALLV, COLLECTIVES, SCATTERV, Collective, Shape
+from ..dtypes import REDUCIBLE, DType
+from . import inputs, oracle
+
+MANY = "allreduce_many"
+MESSAGES = ("send", "sendrecv")
+"""Each rank sends to the next and receives from the one before; "send" stands for recv too."""
+CALLS = (*COLLECTIVES, MANY, *MESSAGES)
+
+DTYPES: dict[str, DType] = {
+    **{str(dtype): dtype for dtype in REDUCIBLE},
+    "datetime64": np.dtype("datetime64[ns]"),
+    "str": np.dtype("U3"),
+    "record": np.dtype([("weight", "f4"), ("label", "i2"), ("flag", "u1")]),
+}
+
+_MESSAGE = Collective("message", None, float)
+_ROUNDS = {"once": 1, "repeated": 5, "async": 3}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call and how it is made. It means the same on any number of ranks."""
+
+    call: str
+    dtype: str = "float32"
+    op: str = "sum"
+    shape: Shape = (67,)
+    """Of one rank's block. An input that is split has a block for each rank along `axis`."""
+    axis: int = 0
+    root: int = 0
+    """Modulo the rank count."""
+    layout: str = "contiguous"
+    """One of `layouts.LAYOUTS`, or "mixed" for another on each rank, array and round."""
+    out: str = "given"
+    """Or "new", "in-place" or "overlapping"."""
+    memory: str = "private"
+    """Or from `comm.empty`: "shared", "shared-x", "shared-out", or "shared-on-even-ranks"."""
+    mode: str = "once"
+    """Or "repeated" with fresh values, or "async" with several calls in flight."""
+    ring: str = "world"
+    """Or "halves", "reversed" or "odd-even"."""
+    chunks: str = "usual"
+    """Or "small", on a ring whose chunks are shrunk."""
+
+    @cached_property
+    def id(self) -> str:
+        """Call, dtype, op and shape, then whatever is not the default. Safe to type in a shell."""
+        words = [self.call]
+        if self.call != "barrier":
+            words += [self.dtype, *([self.op] if self.collective.reduces else [])]
+            words.append("x".join(map(str, self.shape)) or "0d")
+        for field in fields(self)[4:]:
+            if (value := getattr(self, field.name)) != field.default:
+                words.append(f"{field.name}={value}")
+        return "/".join(words)
+
+    @property
+    def collective(self) -> Collective:
+        """The declaration that the call's shapes follow."""
+        return ALLREDUCE if self.call == MANY else COLLECTIVES.get(self.call, _MESSAGE)
+
+    @property
+    def rounds(self) -> int:
+        """How many calls it makes."""
+        return _ROUNDS[self.mode]
+
+
+class Setting:
+    """A case on a number of ranks: every rank's arguments, which any rank can work out."""
+
+    def __init__(self, case: Case, size: int, seed: int = 0) -> None:
+        self.case = case
+        self.size = size
+        self.collective = case.collective
+        self.dtype = DTYPES[case.dtype]
+        self.root = case.root % size
+        self._seed = zlib.crc32(f"{seed} {case.id}".encode())
+
+    def rows(self, source: int, dest: int) -> int:
+        """The length along the axis of the block that `source` has for `dest`."""
+        length = self.case.shape[self.case.axis] if self.case.shape else 1
+        if not self.collective.uneven:
+            return length
+        place = 3 * source + (dest if self.collective.splits else 0)
+        return length * ((self._seed + place) % 4) // 2
+
+    def counts(self, rank: int) -> list[int] | None:
+        """The `counts` argument of `rank`."""
+        if self.collective is ALLTOALLV or (self.collective is SCATTERV and rank == self.root):
+            return [self.rows(rank, dest) for dest in range(self.size)]
+        return None
+
+    def input_shape(self, rank: int) -> Shape | None:
+        """The shape of the input of `rank`, if it has one."""
+        if self.collective.from_root and rank != self.root:
+            return None
+        if not (self.case.shape or self.collective.splits):
+            return ()
+        dests = range(self.size if self.collective.splits else 1)
+        return self.with_rows(sum(self.rows(rank, dest) for dest in dests))
+
+    def result_shape(self, rank: int) -> Shape | None:
+        """The shape of the result of `rank`, if it gets one."""
+        if self.collective.to_root and rank != self.root:
+            return None
+        if not (self.collective.splits or self.collective.joins):
+            return self.case.shape
+        sources = range(self.size) if self.collective.joins else [self.root]
+        return self.with_rows(sum(self.rows(source, rank) for source in sources))
+
+    def with_rows(self, rows: int) -> Shape:
+        """The block's shape, with another length along the axis."""
+        shape = list(self.case.shape or (1,))
+        shape[self.case.axis] = rows
+        return tuple(shape)
+
+    def values(self, rank: int, round: int) -> Any:
+        """The input of `rank`, or None."""
+        shape = self.input_shape(rank)
+        if shape is None or self.case.call == "barrier":
+            return None
+        return inputs.values(shape, self.dtype, rank, self._seed + round)
+
+    def serial_result(self, rank: int, round: int) -> Any:
+        """What `rank` must get, by the serial oracle."""
+        if self.case.call in MESSAGES:
+            return self.values((rank - 1) % self.size, round)
+        everyone = [self.values(each, round) for each in range(self.size)]
+        counts: Any = self.counts(self.root)
+        if self.collective is ALLTOALLV:
+            counts = [self.counts(each) for each in range(self.size)]
+        name, case = self.collective.name, self.case
+        return oracle.results(
+            name, everyone, op=case.op, root=self.root, axis=case.axis, counts=counts
+        )[rank]
