@@ -1,0 +1,99 @@
+"""The work that operators do on a rank's own arrays, whatever their framework and device."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import arrays, dtypes
+from ..arrays import Operand
+from ..collectives import Shape
+from ..dtypes import DType
+from ..memory import HOST, Memory
+from ..streams import Work
+
+
+def memory_of(operand: Operand | None) -> Memory:
+    return HOST if operand is None else operand.memory
+
+
+def adopt(value: Any, role: str = "x") -> Operand:
+    """View an input, which may be a Work."""
+    return arrays.adopt(value.wait() if isinstance(value, Work) else value, role)
+
+
+def adopt_out(out: Any, shape: Shape | None, dtype: DType | None) -> Operand:
+    """View `out` as the place for a result of `shape` and `dtype`, where those are known."""
+    target = arrays.adopt_out(out)
+    if dtype is not None and dtypes.native(target.data.dtype) != dtypes.native(dtype):
+        raise TypeError(f"out has dtype {target.data.dtype}, but the result has dtype {dtype}")
+    if shape is not None and target.data.shape != shape:
+        raise ValueError(f"out has shape {target.data.shape}, but the result has shape {shape}")
+    return target
+
+
+def zeros(shape: Shape, dtype: DType, like: Operand | None) -> Any:
+    """A new array of zeros where `like` is."""
+    return _placed(np.zeros(shape, dtypes.native(dtype)), memory_of(like))
+
+
+def copied(source: Operand, data: Any, out: Any) -> Any:
+    """`data`, which is all or part of `source`, as a new result or in `out`."""
+    if out is not None:
+        target = adopt_out(out, data.shape, data.dtype)
+        target.memory.copy(target.data, data)
+        return out
+    return arrays.present(_contiguous_copy(source.memory, data), source, source.form)
+
+
+def flat(operand: Operand) -> Any:
+    """Its elements in row-major order: a view if they lie so, and a copy if not."""
+    data = operand.data
+    return (data if data.flags.c_contiguous else _contiguous_copy(operand.memory, data)).reshape(-1)
+
+
+def take_rows(source: Operand, data: Any, rows: np.ndarray) -> Any:
+    """A new array of `rows` of `data`, which is where `source` is."""
+    return data.take(rows, 0)
+
+
+def on_host(operand: Operand) -> np.ndarray:
+    """Its values, to be read."""
+    return operand.memory.to_host(operand.data)
+
+
+def from_host(result: np.ndarray, like: Operand) -> Any:
+    """A new `result` in the type of `like` and on its device."""
+    return arrays.present(_placed(result, like.memory), like, arrays.ARRAY)
+
+
+def integers(value: Any, role: str) -> np.ndarray:
+    """An input of ids, labels or counts, from any array or list, as int64 on the host."""
+    value = value.wait() if isinstance(value, Work) else value
+    if isinstance(value, list | tuple):
+        array = np.array(value)
+        array = array if array.size else array.astype(np.int64)
+    else:
+        array = on_host(adopt(value, role))
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{role} must hold integers, got {array.dtype}")
+    if array.dtype.itemsize == 8 and array.dtype.kind == "u" and array.max(initial=0) >> 63:
+        raise ValueError(f"{role} holds {array.max()}, which is beyond int64")
+    return array.astype(np.int64, order="C", copy=False)
+
+
+def floats(operand: Operand, role: str) -> DType:
+    """The dtype of an input that must be real floating point."""
+    dtype = dtypes.native(operand.data.dtype)
+    if dtype not in dtypes.FLOATS:
+        raise TypeError(f"{role} must be one of {', '.join(map(str, dtypes.FLOATS))}; got {dtype}")
+    return dtype
+
+
+def _contiguous_copy(memory: Memory, data: Any) -> Any:
+    result = memory.empty(data.shape, dtypes.native(data.dtype))
+    memory.copy(result, data)
+    return result
+
+
+def _placed(new: np.ndarray, memory: Memory) -> Any:
+    return new if memory is HOST else memory.from_host(new)

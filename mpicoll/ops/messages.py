@@ -1,0 +1,226 @@
+"""Operators that send arrays to one peer and receive them from one."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .. import arrays
+from ..calls.messages import Exchange, MessageWork
+from ..collectives import UNKNOWN, Shape, as_rank
+from ..communicator import Communicator
+from ..dtypes import DType
+from ..errors import MismatchError
+from ..streams import Work
+from . import local
+from .attributes import as_dtype, as_shape, fits, naming, ring
+from .declarations import Arguments, declare
+from .queueing import result_of
+
+held_sends: dict[Work[Any], tuple[Communicator, int]] = {}
+"""Sends that wait on a ring's stream for their input, which later ones must not overtake."""
+
+_LISTS = (list, tuple)
+_NOT_ARRAYS = (Work, *_LISTS)
+
+
+class Expected:
+    """What `out_shape` and `dtype` say of an array. Either may be None, and a length -1."""
+
+    def __init__(self, shape: Shape | None, dtype: DType | None) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.likely: tuple[Shape, DType] | None = None
+        """The shape and dtype that the next message is taken to have."""
+        if shape is not None and UNKNOWN not in shape and dtype is not None:
+            self.likely = shape, dtype
+
+    def objection(self, dtype: DType, shape: Shape) -> str | None:
+        """Why an array of `dtype` and `shape` is not what is expected, if it is not."""
+        if self.dtype is not None and dtype != self.dtype:
+            return f"expected dtype {self.dtype}"
+        if self.shape is not None and not fits(shape, self.shape):
+            return f"expected shape {self.shape}"
+        return None
+
+    def check_out(self, out: Any) -> arrays.Operand:
+        """View `out`, which must be as expected."""
+        target = local.adopt_out(out, None, self.dtype)
+        if self.shape is not None and not fits(target.data.shape, self.shape):
+            raise ValueError(f"out has shape {target.data.shape}, but out_shape is {self.shape}")
+        return target
+
+    def admit(self, dtype: DType, shape: Shape) -> str | None:
+        """`objection` to a message, which is remembered if there is none."""
+        if (objection := self.objection(dtype, shape)) is None:
+            self.likely = shape, dtype
+        return objection
+
+
+@lru_cache(maxsize=256)
+def _expected(out_shape: Any, dtype: Any) -> Expected:
+    shape = None if out_shape is None else as_shape("out_shape", out_shape)
+    return Expected(shape, None if dtype is None else as_dtype(dtype))
+
+
+def expected(out_shape: Any, dtype: Any) -> Expected:
+    """What the attributes say, from those of an earlier call where they are the same."""
+    try:
+        return _expected(tuple(out_shape) if type(out_shape) is list else out_shape, dtype)
+    except TypeError:  # Unhashable, or wrong.
+        return _expected.__wrapped__(out_shape, dtype)
+
+
+def ring_to(name: str, ring_id: Any, peer: Any) -> Communicator:
+    """The ring, which must have `peer`: -1 and None mean something else to the communicator."""
+    comm = ring(name, ring_id)
+    if type(peer) is not int or not 0 <= peer < comm.size:
+        try:
+            as_rank("peer", peer, comm.size)
+        except (TypeError, ValueError) as error:
+            raise naming(name, error) from None
+    return comm
+
+
+def send(
+    name: str,
+    comm: Communicator,
+    x: Any,
+    peer: int,
+    blocking: bool,
+    messages_of: Callable[[Any], Sequence[Any]],
+) -> Any:
+    """Send `messages_of(the result of x)`, after all that was sent to `peer` before."""
+
+    def checked() -> Sequence[Any]:
+        ready = result_of(x)
+        try:
+            return messages_of(ready)
+        except (TypeError, ValueError) as error:
+            raise naming(name, error) from None
+
+    def run() -> None:
+        for message in checked():
+            comm.send(message, peer)
+
+    earlier = [work for work, route in tuple(held_sends.items()) if route == (comm, peer)]
+    if blocking:
+        for work in earlier:
+            work.wait()
+        return run()
+    inputs = x if isinstance(x, list | tuple) else [x]
+    if earlier or any(isinstance(each, Work) and not each.done() for each in inputs):
+        held_sends[work := comm.enqueue(run, *inputs)] = comm, peer
+        work.add_done_callback(held_sends.pop)
+        return work
+    post = comm._messages.exchange
+    parts = [post(message, peer, None, 0, None, None) for message in checked()]
+    return _posted(comm, "send", parts, lambda results: None, blocking)
+
+
+def receive(
+    comm: Communicator,
+    peer: int,
+    blocking: bool,
+    wanted: Expected,
+    out: Any,
+    like: Any,
+    finish: Callable[[Any], Any],
+) -> Any:
+    """`finish(the next message)`, which must be as `wanted`, and stays queued if it is not."""
+    part = comm._messages.exchange(None, None, peer, 0, out, like, wanted.admit)
+    return _posted(comm, "recv", [part], lambda results: finish(*results), blocking)
+
+
+def _posted(
+    comm: Communicator,
+    name: str,
+    parts: Sequence[Exchange],
+    finish: Callable[[list[Any]], Any],
+    blocking: bool,
+) -> Any:
+    """`finish(the results of parts)`, or one Work for that."""
+    pending = [(name, each) for part in parts for each in part.pending]
+    whole = Exchange(comm._stream, pending, lambda: finish([part.result() for part in parts]))
+    return whole.complete() if blocking else MessageWork(whole)
+
+
+def _items(x: Any) -> Sequence[Any]:
+    if not isinstance(x, list | tuple):
+        return [x]
+    for i, item in enumerate(x):  # All are checked before any is sent.
+        arrays.adopt(item, f"x[{i}]")
+    return x
+
+
+def no_shape(arguments: Arguments) -> None:
+    """The shape rule of an operator without a result."""
+
+
+@declare(no_shape, outputs=())
+def send_v2(
+    x: Any,
+    peer: int = 0,
+    ring_id: int = 0,
+    dynamic_shape: bool = False,
+    use_calc_stream: bool = True,
+) -> Any:
+    """Send `x` to `peer` with its shape and dtype. A list goes as one message an item."""
+    comm = ring_to("send_v2", ring_id, peer)
+    if held_sends or isinstance(x, _NOT_ARRAYS):
+        return send("send_v2", comm, x, peer, use_calc_stream, _items)
+    return comm.send(x, peer, async_op=not use_calc_stream)
+
+
+def _received_shape(arguments: Arguments) -> Shape:
+    if arguments["out_shape"] is None:
+        raise TypeError("out_shape is needed; -1 stands for a length that only the sender knows")
+    shape = expected(arguments["out_shape"], arguments["dtype"]).shape
+    assert shape is not None
+    return (UNKNOWN,) * len(shape) if arguments["dynamic_shape"] else shape
+
+
+@declare(_received_shape, inputs=())
+def recv_v2(
+    peer: int = 0,
+    ring_id: int = 0,
+    out_shape: Any = None,
+    dtype: Any = None,
+    dynamic_shape: bool = False,
+    use_calc_stream: bool = True,
+    out: Any = None,
+    like: Any = None,
+) -> Any:
+    """The next array from `peer`, which must have `out_shape` and `dtype` where they are given.
+
+    With `dynamic_shape`, `out_shape` is ignored. A list as `out` takes one message an item.
+    """
+    comm = ring_to("recv_v2", ring_id, peer)
+    if dynamic_shape:
+        out_shape = None
+    if out_shape is None and dtype is None and not isinstance(out, _LISTS):
+        return comm.recv(peer, out=out, like=like, async_op=not use_calc_stream)
+    try:
+        wanted = expected(out_shape, dtype)
+        if out is not None:
+            for each in out if isinstance(out, list | tuple) else [out]:
+                wanted.check_out(each)
+    except (TypeError, ValueError) as error:
+        raise naming("recv_v2", error) from None
+    if isinstance(out, list | tuple):
+        return _receive_list(comm, peer, use_calc_stream, out)
+    if out is not None:
+        return comm.recv(peer, out=out, async_op=not use_calc_stream)
+    if use_calc_stream and like is None and (likely := wanted.likely) is not None:
+        try:
+            return comm.recv(peer, out=np.empty(*likely))
+        except MismatchError:
+            pass  # The message is still there, and may fit all the same.
+    return receive(comm, peer, use_calc_stream, wanted, None, like, lambda array: array)
+
+
+def _receive_list(comm: Communicator, peer: int, blocking: bool, out: Sequence[Any]) -> Any:
+    if blocking:
+        return [comm.recv(peer, out=each) for each in out]
+    parts = [comm._messages.exchange(None, None, peer, 0, each, None) for each in out]
+    return _posted(comm, "recv", parts, list, blocking)

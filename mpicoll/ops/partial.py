@@ -1,0 +1,176 @@
+"""Operators that cut a flattened array into equal chunks, and move only one of them."""
+
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .. import arrays
+from ..arrays import Operand
+from ..collectives import UNKNOWN, Shape, as_integer
+from ..communicator import Communicator
+from ..errors import MismatchError
+from ..streams import Work
+from . import local, messages
+from .attributes import at_least, naming, ring
+from .declarations import Arguments, declare, shape_of
+from .messages import Expected, expected, held_sends, ring_to
+from .queueing import when_ready
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _chunk(shape: Shape, num: Any, id: Any) -> slice:
+    """Where chunk `id` of `num` lies in a flattened array of `shape`."""
+    num, id = at_least("num", num, 1), as_integer("id", id)
+    if not 0 <= id < num:
+        raise ValueError(f"id {id} is not one of num={num} chunks; expected 0 to {num - 1}")
+    count = 0 if UNKNOWN in shape else prod(shape)
+    if count % num:
+        raise ValueError(f"shape {shape} has {count} elements, which is not divisible by {num}")
+    return slice(id * count // num, (id + 1) * count // num)
+
+
+def _chunk_of(x: Any, num: Any, id: Any) -> Any:
+    source = local.adopt(x)
+    return local.flat(source)[_chunk(source.data.shape, num, id)]
+
+
+def _sent_shape(arguments: Arguments) -> None:
+    _chunk(
+        (UNKNOWN,) if arguments["x"] is None else arguments["x"], arguments["num"], arguments["id"]
+    )
+
+
+@declare(_sent_shape, outputs=())
+def partial_send(
+    x: Any,
+    peer: int = 0,
+    ring_id: int = 0,
+    num: int = 1,
+    id: int = 0,
+    use_calc_stream: bool = True,
+) -> Any:
+    """Cut the flattened `x` into `num` chunks, and send chunk `id` to `peer`."""
+    comm = ring_to("partial_send", ring_id, peer)
+    if held_sends or isinstance(x, Work):
+        return messages.send(
+            "partial_send", comm, x, peer, use_calc_stream, lambda x: [_chunk_of(x, num, id)]
+        )
+    try:
+        chunk = (
+            x.ravel()[_chunk(x.shape, num, id)] if type(x) is np.ndarray else _chunk_of(x, num, id)
+        )
+    except (TypeError, ValueError) as error:
+        raise naming("partial_send", error) from None
+    return comm.send(chunk, peer, async_op=not use_calc_stream)
+
+
+def _received_shape(arguments: Arguments) -> Shape:
+    shape = expected(arguments["out_shape"], arguments["dtype"]).shape
+    if shape is None:
+        raise TypeError("out_shape is needed")
+    _chunk(shape, arguments["num"], arguments["id"])
+    return shape
+
+
+@declare(_received_shape, inputs=())
+def partial_recv(
+    peer: int = 0,
+    ring_id: int = 0,
+    out_shape: Any = None,
+    dtype: Any = None,
+    num: int = 1,
+    id: int = 0,
+    use_calc_stream: bool = True,
+    out: Any = None,
+    like: Any = None,
+) -> Any:
+    """An array of `out_shape` whose chunk `id` of `num` comes from `peer`.
+
+    The other chunks are zero, or with `out` stay as they were.
+    """
+    comm = ring_to("partial_recv", ring_id, peer)
+    try:
+        wanted = expected(out_shape, dtype)
+        target = None if out is None else wanted.check_out(out)
+        shape = wanted.shape if target is None else target.data.shape
+        if shape is None or UNKNOWN in shape:
+            raise ValueError(f"out_shape must give every length, or out be passed; got {shape}")
+        where = _chunk(shape, num, id)
+        model = None if like is None else local.adopt(like, "like")
+    except (TypeError, ValueError) as error:
+        raise naming("partial_recv", error) from None
+    if target is not None:
+        return _receive_into(comm, peer, use_calc_stream, target, where, out)
+    if use_calc_stream and model is None and wanted.likely is not None:
+        try:
+            result = np.zeros(*wanted.likely)
+            comm.recv(peer, out=result.ravel()[where])
+            return result
+        except MismatchError:
+            pass  # The message is still there, and may fit all the same.
+
+    def finish(chunk: Any) -> Any:
+        data = local.adopt(chunk).data
+        wanted.likely = shape, data.dtype
+        result = local.zeros(shape, data.dtype, model)
+        local.memory_of(model).copy(result.reshape(-1)[where], data)
+        return arrays.present(result, model, arrays.ARRAY)
+
+    part = Expected((where.stop - where.start,), wanted.dtype)
+    return messages.receive(comm, peer, use_calc_stream, part, None, like, finish)
+
+
+def _receive_into(
+    comm: Communicator, peer: int, blocking: bool, target: Operand, where: slice, out: Any
+) -> Any:
+    whole = local.flat(target)
+    if blocking and target.data.flags.c_contiguous:
+        comm.recv(peer, out=whole[where])
+        return out
+
+    def finish(chunk: Any) -> Any:
+        if not target.data.flags.c_contiguous:
+            # Read again, as another receive may have filled its own chunk since.
+            now = local.flat(target)
+            target.memory.copy(now[where], chunk)
+            target.memory.copy(target.data, now.reshape(target.data.shape))
+        return out
+
+    return messages.receive(comm, peer, blocking, Expected(None, None), whole[where], None, finish)
+
+
+def _gathered_shape(arguments: Arguments) -> Shape:
+    _chunk(shape := shape_of(arguments), arguments["nranks"] or 1, 0)
+    return shape
+
+
+@declare(_gathered_shape)
+def partial_allgather(
+    x: Any,
+    ring_id: int = 0,
+    nranks: int | None = None,
+    rank: int | None = None,
+    use_calc_stream: bool = True,
+    out: Any = None,
+) -> Any:
+    """An array shaped as `x`, whose flattened chunk j is that of rank j's `x`."""
+    if not use_calc_stream or isinstance(x, Work):
+        return when_ready("partial_allgather", locals())
+    comm = ring("partial_allgather", ring_id, nranks, rank)
+    try:
+        source = local.adopt(x)
+        shape = source.data.shape
+        chunk = local.flat(source)[_chunk(shape, comm.size, comm.rank)]
+        target = None if out is None else local.adopt_out(out, shape, source.data.dtype)
+    except Exception as error:
+        comm.reject("partial_allgather", error)
+    if target is not None and target.data.flags.c_contiguous:
+        comm.allgather(chunk, out=local.flat(target))
+        return out
+    result = comm.allgather(chunk).reshape(shape)
+    if target is None:
+        return arrays.present(result, source, source.form)
+    target.memory.copy(target.data, result)
+    return out

@@ -1,0 +1,85 @@
+"""Operators that join the layers of a model whose weights are split between ranks."""
+
+from typing import Any
+
+from ..collectives import ALLGATHER, ALLREDUCE, SCATTER
+from ..streams import Work
+from . import local
+from .attributes import local_ring, naming, ring
+from .declarations import Gradient, as_collective, declare, shape_of
+from .queueing import when_ready
+
+
+@declare(shape_of, Gradient("c_allreduce_sum"))
+def c_identity(
+    x: Any,
+    ring_id: int = 0,
+    use_calc_stream: bool = True,
+    use_model_parallel: bool = True,
+    out: Any = None,
+) -> Any:
+    """A copy of `x`, whose gradient is summed over the ranks. Local."""
+    if not use_calc_stream:
+        return when_ready("c_identity", locals(), collective=False)
+    ring("c_identity", ring_id)
+    try:
+        source = local.adopt(x)
+        return local.copied(source, source.data, out)
+    except (TypeError, ValueError) as error:
+        raise naming("c_identity", error) from None
+
+
+@declare(as_collective(ALLREDUCE), Gradient("c_identity"))
+def mp_allreduce_sum(
+    x: Any, ring_id: int = 0, use_calc_stream: bool = True, out: Any = None
+) -> Any:
+    """The sum of all ranks' `x`, whose gradient passes through unchanged."""
+    if isinstance(x, Work):
+        return when_ready("mp_allreduce_sum", locals())
+    return ring("mp_allreduce_sum", ring_id).allreduce(x, out=out, async_op=not use_calc_stream)
+
+
+@declare(as_collective(ALLGATHER, axis=-1), Gradient("c_split"))
+def c_concat(
+    x: Any,
+    ring_id: int = 0,
+    nranks: int | None = None,
+    rank: int | None = None,
+    use_calc_stream: bool = True,
+    use_model_parallel: bool = True,
+    out: Any = None,
+) -> Any:
+    """All ranks' `x`, concatenated on the last axis in rank order."""
+    if isinstance(x, Work):
+        return when_ready("c_concat", locals())
+    return ring("c_concat", ring_id, nranks, rank).allgather(
+        x, axis=-1, out=out, async_op=not use_calc_stream
+    )
+
+
+@declare(as_collective(SCATTER, axis=-1), Gradient("c_concat"))
+def c_split(
+    x: Any,
+    ring_id: int = 0,
+    nranks: int | None = None,
+    rank: int | None = None,
+    use_calc_stream: bool = True,
+    use_model_parallel: bool = True,
+    out: Any = None,
+) -> Any:
+    """On rank r, a copy of block r of the last axis of its own `x`. Local."""
+    if not use_calc_stream:
+        return when_ready("c_split", locals(), collective=False)
+    comm = local_ring("c_split", ring_id, nranks, rank)
+    try:
+        source = local.adopt(x)
+        shape = source.data.shape
+        if not shape or shape[-1] % comm.size:
+            raise ValueError(
+                f"the last axis of shape {shape} is not divisible by {comm.size} ranks"
+            )
+        width = shape[-1] // comm.size
+        block = source.data[..., comm.rank * width : (comm.rank + 1) * width]
+        return local.copied(source, block, out)
+    except (TypeError, ValueError) as error:
+        raise naming("c_split", error) from None
