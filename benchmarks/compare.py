@@ -45,6 +45,8 @@ class Target:
     sizes: Sequence[int] = SIZES
     ranks: Sequence[int] = (2,)
     peer: str = "mpi4py"
+    series: str = "{op}"
+    """The name of a line of cells, made from a result's fields."""
     mean: float = 0
     """The least geometric mean."""
     each: float = 0
@@ -62,13 +64,21 @@ TARGETS = {
         mean=2,
         floored=True,
     ),
-    "float16": Target("float16 allreduce", "mean 2x", options="-d float16", mean=2, floored=True),
+    "float16": Target(
+        "float16 allreduce",
+        "mean 2x",
+        options="-d float16",
+        series="float16 {op}",
+        mean=2,
+        floored=True,
+    ),
     "dtypes": Target(
         "every dtype and reduction, against mpicoll's float32 sum",
         "each 0.67x",
         options="-d all -o all --repeat-ms 1",
         sizes=(64, 16 * K, 256 * K, 4 * M),
         peer="float32",
+        series="{type} {redop}",
         each=1 / 1.5,
     ),
     "others": Target(
@@ -83,6 +93,7 @@ TARGETS = {
         "mean 4x",
         options="--shared",
         mode="in-place",
+        series="{op} on `comm.empty`",
         sizes=[size for size in SIZES if size >= 256 * K],
         mean=4,
         floored=True,
@@ -93,6 +104,7 @@ TARGETS = {
         options="--repeats 3",
         sizes=(*QUICK_SIZES, 64 * M),
         ranks=(4, 8),
+        series="{op} on {ranks} ranks",
         mean=1.5,
     ),
     "no-out": Target("no `out=`", "each 1x", ops="allreduce,allgather", mode="no-out", each=1),
@@ -165,11 +177,7 @@ def _samples(name: str, report: dict) -> Iterator[Sample]:
     target = TARGETS[name]
     for row in report["results"]:
         times = {library: timing["time"] for library, timing in row["libraries"].items()}
-        series = row["op"]
-        if target.peer == "float32":
-            series = f"{row['type']} {row['redop']}"
-        elif len(target.ranks) > 1:
-            series += f" on {len(report['hosts'])} ranks"
+        series = target.series.format(**row, ranks=len(report["hosts"]))
         if target.peer in times:
             ours, peer, memcpy = times["mpicoll"], times[target.peer], times.get("memcpy")
             yield Sample(name, series, row["size"], report["mpi"], ours, peer, memcpy)
