@@ -43,6 +43,8 @@ def adopt_out(value: Any) -> Operand:
         )
     if not operand.data.flags.writeable:
         raise ValueError("out is read-only")
+    if operand.wrap is not None and (framework := framework_of(value)) is not None:
+        framework.will_write(value)
     return operand
 
 

@@ -21,6 +21,9 @@ LARGEST_TAG = (1 << 63) - 1
 _OBJECT = -1
 """In place of an array's form."""
 
+Expectation = Callable[[dtypes.DType, Shape], str | None]
+"""What is wrong with a message of this dtype and shape, if anything."""
+
 
 class Status(NamedTuple):
     """Where a waiting message is from."""
@@ -160,7 +163,16 @@ class Messages:
         self._ring = stream.ring
         self._shortcuts = shortcuts
 
-    def exchange(self, x: Any, dest: Any, source: Any, tag: Any, out: Any, like: Any) -> Exchange:
+    def exchange(
+        self,
+        x: Any,
+        dest: Any,
+        source: Any,
+        tag: Any,
+        out: Any,
+        like: Any,
+        expect: Expectation | None = None,
+    ) -> Exchange:
         """Send `x` to `dest` and receive from `source`, skipping a half whose peer is None."""
         ring = self._ring
         ring.check()
@@ -175,10 +187,8 @@ class Messages:
         if source is not None:
             if data is not None and target is not None and np.may_share_memory(data, target.data):
                 data = data.copy()
-            receive, result = self._receive(self._source(source), label, target, out, model)
+            receive, result = self._receive(source, tag, target, out, model, expect)
             parts.append(("recv", receive))
-            if model is None or model.wrap is None:
-                result = self._teaching(result, receive, (out, source, tag))
         if sent is not None and data is not None and to is not None:
             layout = _encode(data.dtype, data.shape, sent.form)
             parts.append(("send", self._send(to, label, layout, arrays.as_bytes(data))))
@@ -228,7 +238,13 @@ class Messages:
             raise
 
     def _receive(
-        self, source: int, tag: int, target: Operand | None, out: Any, model: Operand | None
+        self,
+        source: Any,
+        tag: Any,
+        target: Operand | None,
+        out: Any,
+        model: Operand | None,
+        expect: Expectation | None,
     ) -> tuple[Receive, Callable[[], Any]]:
         place = None if target is None else target.data
         direct = place is not None and place.flags.c_contiguous and place.dtype.isnative
@@ -237,35 +253,28 @@ class Messages:
             layout = _decode(envelope.layout)
             if layout.form == _OBJECT:
                 raise self._misfit("recv", peer, envelope, layout, "use recv_object")
+            if expect is not None and (objection := expect(layout.dtype, layout.shape)):
+                raise self._misfit("recv", peer, envelope, layout, objection)
             if place is not None and (dtypes.native(place.dtype), place.shape) != layout[:2]:
                 found = f"out is {place.dtype} {place.shape}"
                 raise self._misfit("recv", peer, envelope, layout, found)
             return arrays.as_bytes(place) if direct and place is not None else None
 
         def result() -> Any:
-            if direct:
-                return out
             dtype, shape, form = _decode(receive.layout)
-            received = np.ndarray(shape, dtype, receive.payload)
+            received: Any = place if direct else np.ndarray(shape, dtype, receive.payload)
+            if form == ARRAY:
+                example = received if place is None else place
+                self._shortcuts.learn_recv((place, source, tag), receive.layout, example)
             if place is None:
                 return arrays.present(received, model, form)
-            np.copyto(place, received)
+            if not direct:
+                np.copyto(place, received)
             return out
 
-        receive = Receive(source, tag, accept)
+        receive = Receive(self._source(source), self._tag(tag, wildcard=True), accept)
         self._ring.mailbox.receive(receive)
         return receive, result
-
-    def _teaching(
-        self, result: Callable[[], Any], receive: Receive, arguments: tuple[Any, ...]
-    ) -> Callable[[], Any]:
-        def taught() -> Any:
-            value = result()
-            if _decode(receive.layout).form == ARRAY:
-                self._shortcuts.learn_recv(arguments, receive.layout, value)
-            return value
-
-        return taught
 
     def _misfit(
         self, name: str, peer: int, envelope: Envelope, layout: _Layout, advice: str

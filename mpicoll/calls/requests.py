@@ -1,5 +1,6 @@
 """What one rank asks of a collective, and whether that fits what the others ask."""
 
+import operator
 from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -117,13 +118,18 @@ def check(
 def as_counts(counts: Any) -> Any:
     """Counts from any sequence or array, in a form that can be hashed."""
     counts = counts.tolist() if hasattr(counts, "tolist") else counts
-    return tuple(counts) if isinstance(counts, Sequence) else counts
+    if not isinstance(counts, Sequence):
+        return counts
+    try:
+        return tuple(map(operator.index, counts))
+    except TypeError:
+        return list(counts)  # Never remembered, though (1.0,) would equal (1,).
 
 
 def _check_counts(collective: Collective, counts: Any, size: int) -> tuple[int, ...] | None:
     if counts is None and collective is not ALLTOALLV:
         return None
-    if not isinstance(counts, tuple):
+    if not isinstance(counts, tuple | list):
         raise TypeError(f"counts must be a sequence of {size} integers, got {counts!r}")
     checked = tuple(as_integer("each count", count) for count in counts)
     if len(checked) != size or min(checked) < 0:

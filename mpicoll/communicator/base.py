@@ -1,0 +1,25 @@
+"""What each group of a Communicator's calls works with."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..calls import service
+from ..calls.engine import Engine
+
+
+class Base:
+    def __init__(self, engine: Engine) -> None:
+        self._service = service.Service(engine)
+        self._engine = engine
+        self._ring = engine.ring
+        self._stream = self._service.stream
+        self._messages = self._service.messages
+        self._replay = engine.shortcuts.replay
+        self._send = engine.shortcuts.send
+        self._recv = engine.shortcuts.recv
+
+    def _in_order(self, async_op: bool, function: Callable[..., Any], *arguments: Any) -> Any:
+        if async_op:
+            return self._stream.submit(partial(function, *arguments))
+        return self._stream.call(function, *arguments)
