@@ -6,9 +6,40 @@ Importing this registers the backend, and starts no MPI:
     torch.distributed.init_process_group("mpicoll", init_method="mpicoll://")
 """
 
+from . import ops
 from .backend import register
+from .collectives import (
+    allgather,
+    allgatherv,
+    allreduce,
+    alltoall,
+    alltoallv,
+    broadcast,
+    gather,
+    gatherv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    scatterv,
+)
 from .group import ProcessGroup
 
-__all__ = ["ProcessGroup", "register"]
+__all__ = [
+    "ProcessGroup",
+    "allgather",
+    "allgatherv",
+    "allreduce",
+    "alltoall",
+    "alltoallv",
+    "broadcast",
+    "gather",
+    "gatherv",
+    "ops",
+    "reduce",
+    "reduce_scatter",
+    "register",
+    "scatter",
+    "scatterv",
+]
 
 register()

@@ -31,7 +31,8 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(
         self, comm: Communicator, store: Any, on_shutdown: Callable[[], None] | None = None
     ) -> None:
-        super().__init__(store, comm.rank, comm.size)
+        super().__init__(comm.rank, comm.size)
+        self._store = store
         self.comm = comm
         """The ring under this group, in order with its calls."""
         self._on_shutdown = on_shutdown
@@ -179,6 +180,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
 
     @property
     def _device_types(self) -> list[Any]:

@@ -55,7 +55,9 @@ def place(tensor: Any, dtype: Any = None, count: int | None = None) -> np.ndarra
 def only(items: Sequence[Any]) -> Any:
     """The one item of a list that PyTorch once had an item for each device in."""
     if len(items) != 1:
-        raise ValueError(f"expected one tensor, or one list of them, on each rank; got {len(items)}")
+        raise ValueError(
+            f"expected one tensor, or one list of them, on each rank; got {len(items)}"
+        )
     return items[0]
 
 
