@@ -1,0 +1,83 @@
+"""The `shm` backend."""
+
+import platform
+import sysconfig
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ...backend import NOTHING, Call
+from ...collectives import BARRIER, Shape
+from ...dtypes import BOOL, DType
+from ...errors import MpicollError, UnavailableError
+from ...rings.group import RingGroup
+from ..channel import Channel
+from . import library, mapping, regions
+from .link import PipeLink
+from .plans import Plans
+from .records import Plan
+from .segment import MOST_RANKS, Segment
+from .shortcuts import CompiledShortcuts
+
+_PROCESSORS = ("x86_64", "aarch64")
+_SIGNATURE = [name for name, *_ in Plan._fields_].index("signature")
+
+
+class SharedMemory(Channel):
+    summary = "compiled kernels over shared memory"
+
+    @classmethod
+    def probe(cls) -> None:
+        if platform.machine() not in _PROCESSORS:
+            raise UnavailableError(f"it needs {' or '.join(_PROCESSORS)}, not {platform.machine()}")
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            raise UnavailableError("it needs a build of Python that has the GIL")
+        library.load()
+
+    def __init__(self, group: RingGroup) -> None:
+        super().__init__(group)
+        if group.local_size < group.size:
+            raise UnavailableError(f"the ranks are on {len(set(group.hosts))} hosts")
+        if group.size > MOST_RANKS:
+            raise UnavailableError(f"it serves at most {MOST_RANKS} ranks, not {group.size}")
+        self._segment = Segment(group)
+        self._plans = Plans(self._segment)
+        self._attempt = self._segment.bind("attempt")
+        nothing = (NOTHING,) * group.size
+        self._meeting = self._plans.get(Call(BARRIER, BOOL, None, 0, nothing, nothing, 0, 0))
+        self.shortcuts = CompiledShortcuts(self._segment, self._plans)
+
+    def open(self) -> None:
+        mailbox, link = self.group.ring.mailbox, PipeLink(self._segment)
+        here = set(self.group.ranks)
+        mailbox.route([link if rank in here else old for rank, old in enumerate(mailbox.routes)])
+
+    def agree(self, signature: int) -> bool:
+        self._meeting[_SIGNATURE] = signature
+        return self._run(self._meeting, None, None)
+
+    def attempt(self, call: Call, x: Any, out: Any) -> bool:
+        return self._run(self._plans.get(call), x, out)
+
+    def empty(self, shape: Shape, dtype: DType) -> np.ndarray:
+        nbytes = prod(shape) * dtype.itemsize
+        if nbytes < self._plans.large_bytes or self.group.size == 1:
+            return np.empty(shape, dtype)
+        part = mapping.whole_pages(nbytes)
+        try:
+            memory = mapping.share(self.group, part)
+        except UnavailableError:
+            return np.empty(shape, dtype)
+        regions.register(memory)
+        return np.ndarray(shape, dtype, memory.view(), self.group.rank * part)
+
+    def close(self) -> None:
+        self._segment.close()
+
+    def _run(self, plan: np.ndarray, x: Any, out: Any) -> bool:
+        agreed = self._attempt(plan, x, out)
+        if agreed is None:
+            self.group.ring.check()
+            raise MpicollError("a collective was called from inside another on the same ring")
+        return bool(agreed)

@@ -1,0 +1,125 @@
+"""Collectives on private arrays, copied through the segment a chunk at a time.
+
+The first chunk travels with the signature, and nothing is written to `out` before they agree.
+"""
+
+from ..records import LANE, LINE, Frame, Host, Plan
+from .folding import deliver, fold
+from .language import compiled
+from .machine import copy, store
+from .steps import AGREED, PART_BYTES, as_part, inbox, meet, neighbour, outbox
+
+
+@compiled
+def _offer(host: Host, frame: Frame, plan: Plan, start: int) -> None:
+    for distance in range(1, host.size):
+        peer = neighbour(host, distance)
+        part = as_part(plan.parts + peer * PART_BYTES)
+        nbytes = min(part.send_bytes - start, plan.chunk)
+        if nbytes > 0:
+            copy(outbox(host, plan.via, peer), frame.x + part.send_start + start, nbytes)
+            if plan.via != LANE:
+                return
+
+
+@compiled
+def _collect(host: Host, frame: Frame, plan: Plan, start: int, streamed: bool) -> None:
+    for distance in range(host.size):
+        peer = neighbour(host, distance)
+        part = as_part(plan.parts + peer * PART_BYTES)
+        nbytes = min(part.receive_bytes - start, plan.chunk)
+        if nbytes > 0:
+            own = frame.x + part.send_start + start
+            source = inbox(host, plan.via, peer) if distance else own
+            target = frame.out + part.receive_start + start
+            if target != source:
+                deliver(target, source, nbytes, streamed)
+
+
+@compiled
+def _fold_inboxes(
+    host: Host, plan: Plan, via: int, own: int, nbytes: int, target: int, second: int
+) -> None:
+    for peer in range(host.size):
+        store(host.sources, peer, own if peer == host.rank else inbox(host, via, peer))
+    fold(host, plan, nbytes, target, second)
+
+
+@compiled
+def in_one_step(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
+    """Each rank gets its part of each chunk from every other, and keeps or reduces them."""
+    own = as_part(plan.parts + host.rank * PART_BYTES)
+    start = 0
+    while True:
+        _offer(host, frame, plan, start)
+        outcome = meet(host, frame, plan.signature)
+        if outcome != AGREED:
+            return outcome
+        if plan.pair == 0:
+            _collect(host, frame, plan, start, streamed)
+        elif own.receive_bytes > start:
+            nbytes = min(own.receive_bytes - start, plan.chunk)
+            target = frame.out + start
+            result = outbox(host, LANE, neighbour(host, 1)) if streamed else target
+            source = frame.x + own.send_start + start
+            _fold_inboxes(host, plan, plan.via, source, nbytes, result, result)
+            if streamed:
+                deliver(target, result, nbytes, True)
+        start += plan.chunk
+        if start >= plan.block:
+            return AGREED
+
+
+@compiled
+def slice_width(nbytes: int, size: int) -> int:
+    """The length of each rank's slice of `nbytes`, in whole cache lines."""
+    return ((nbytes + size - 1) // size + LINE - 1) & -LINE
+
+
+@compiled
+def _share_slice(
+    host: Host, frame: Frame, plan: Plan, start: int, nbytes: int, streamed: bool
+) -> None:
+    """Reduce this rank's slice, and leave it with each rank that wants it."""
+    is_helper = plan.to_root != 0 and host.rank != plan.root
+    first = outbox(host, LANE, plan.root if is_helper else neighbour(host, 1))
+    target = frame.out + start
+    second = first if is_helper or streamed else target
+    _fold_inboxes(host, plan, LANE, frame.x + start, nbytes, first, second)
+    if streamed and not is_helper:
+        deliver(target, first, nbytes, True)
+    if plan.to_root == 0:
+        for distance in range(2, host.size):
+            copy(outbox(host, LANE, neighbour(host, distance)), first, nbytes)
+
+
+@compiled
+def in_slices(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
+    """Each rank reduces one slice of each chunk for all, so its work is the same for any count."""
+    start = 0
+    while start < plan.block:
+        stop = min(start + plan.chunk * host.size, plan.block)
+        width = slice_width(stop - start, host.size)
+        for distance in range(1, host.size):
+            peer = neighbour(host, distance)
+            at = start + peer * width
+            if at < stop:
+                copy(outbox(host, LANE, peer), frame.x + at, min(stop - at, width))
+        outcome = meet(host, frame, plan.signature)
+        if outcome != AGREED:
+            return outcome
+        at = start + host.rank * width
+        if at < stop:
+            _share_slice(host, frame, plan, at, min(stop - at, width), streamed)
+        outcome = meet(host, frame, plan.signature)
+        if outcome != AGREED:
+            return outcome
+        if plan.to_root == 0 or host.rank == plan.root:
+            for distance in range(1, host.size):
+                peer = neighbour(host, distance)
+                at = start + peer * width
+                if at < stop:
+                    source = inbox(host, LANE, peer)
+                    deliver(frame.out + at, source, min(stop - at, width), streamed)
+        start = stop
+    return AGREED

@@ -1,0 +1,74 @@
+"""The ranks advance in steps: each writes, raises its flag, waits for all flags, and reads.
+
+A rank cannot be two steps ahead of another, so headers and boards come in alternating pairs. Two
+ranks share two lanes, and swap them at each step: a rank writes into the one that it has just
+read, which is already in its cache.
+"""
+
+import ctypes
+
+from ..records import BOARD, HEADER, HEADER_BYTES, WORD, Frame, Host, Part, Plan
+from .language import compiled, view_as
+from .machine import load, load_acquire, store, store_release
+from .waiting import end_wait, linger, pause_briefly
+
+AGREED, DISAGREED, RAISED = range(3)
+_SIGNATURE = 1
+PART_BYTES = ctypes.sizeof(Part)
+
+as_plan = view_as(Plan)
+as_part = view_as(Part)
+
+
+@compiled
+def _header(host: Host, rank: int, step: int) -> int:
+    return host.headers + (2 * rank + (step & 1)) * HEADER_BYTES
+
+
+@compiled
+def _place(host: Host, via: int, sender: int, receiver: int, step: int) -> int:
+    if via == HEADER:
+        return _header(host, sender, step) + 2 * WORD
+    if via == BOARD:
+        return host.boards + sender * host.rank_bytes + (step & 1) * host.board_bytes
+    owner, other = (sender, receiver) if step & 1 else (receiver, sender)
+    return host.lanes + owner * host.rank_bytes + (other - (other > owner)) * host.lane_bytes
+
+
+@compiled
+def outbox(host: Host, via: int, peer: int) -> int:
+    """Where to write for `peer` before the next meeting."""
+    return _place(host, via, host.rank, peer, host.step)
+
+
+@compiled
+def inbox(host: Host, via: int, peer: int) -> int:
+    """Where `peer` wrote for this rank before the last meeting. Valid until the next."""
+    return _place(host, via, peer, host.rank, host.step - 1)
+
+
+@compiled
+def neighbour(host: Host, distance: int) -> int:
+    """Going round from itself, each rank visits the others in a different order."""
+    peer = host.rank + distance
+    return peer - host.size if peer >= host.size else peer
+
+
+@compiled
+def meet(host: Host, frame: Frame, signature: int) -> int:
+    """Take one step with all ranks. The outcome is the same on each, unless it is RAISED."""
+    step = host.step
+    own = _header(host, host.rank, step)
+    store(own, _SIGNATURE, signature)
+    store_release(own, step)
+    outcome = AGREED
+    for distance in range(1, host.size):
+        theirs = _header(host, neighbour(host, distance), step)
+        while load_acquire(theirs) != step:
+            if not (pause_briefly(host, frame) or linger(host, frame)):
+                return RAISED
+        if load(theirs, _SIGNATURE) != signature:
+            outcome = DISAGREED
+    end_wait(frame)
+    host.step = step + 1
+    return outcome

@@ -1,0 +1,47 @@
+"""Which compiled loop does each reduction. Dtypes whose bits behave alike share one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ... import dtypes
+from ...dtypes import DType
+
+COMPLEX_PRODUCT = "cprod"
+CONVERT = "convert"
+_BYTE = np.dtype(np.uint8)
+
+
+class Kernel(NamedTuple):
+    """`kernel(left, right, target, second_target, count, ranks)`, over `count` real values."""
+
+    operation: str
+    source: DType
+    target: DType
+
+    @property
+    def symbol(self) -> str:
+        return f"mpicoll_{self.operation}_{self.source}_{self.target}"
+
+
+def reducing(dtype: DType, reduction: str) -> Kernel:
+    if dtype == dtypes.BOOL:
+        reduction = dtypes.logical(reduction)
+    elif dtype in dtypes.COMPLEXES:
+        dtype = np.dtype(f"f{dtype.itemsize // 2}")
+        reduction = COMPLEX_PRODUCT if reduction == "prod" else reduction
+    elif dtype in dtypes.INTEGERS and reduction not in ("max", "min"):
+        dtype = np.dtype(f"u{dtype.itemsize}") if reduction in ("sum", "prod") else _BYTE
+    return Kernel(reduction, dtype, dtype)
+
+
+def conversions(half: DType) -> tuple[Kernel, Kernel]:
+    """To the accumulator, and back."""
+    wide = dtypes.accumulator(half)
+    return Kernel(CONVERT, half, wide), Kernel(CONVERT, wide, half)
+
+
+def every_kernel() -> list[Kernel]:
+    kernels = [reducing(dtype, name) for name, each in dtypes.REDUCTIONS.items() for dtype in each]
+    kernels += [kernel for half in dtypes.HALVES for kernel in conversions(half)]
+    return list(dict.fromkeys(kernels))

@@ -1,0 +1,113 @@
+"""A call as the record that compiled code runs, with its algorithm and chunk size chosen."""
+
+import ctypes
+
+import numpy as np
+
+from ... import dtypes
+from ...backend import Call
+from ...collectives import ALLREDUCE, ALLTOALL
+from . import kernel_names, library
+from .records import BOARD, HEADER, HEADER_PAYLOAD, LANE, LINE, PULLED, STAGED, STREAMED, Plan
+from .segment import Segment
+
+_LARGE_BYTES = 64 << 10
+_PULLED_BYTES = 128 << 10
+_STREAMED_BYTES = 4 << 20
+_CHUNK_BYTES = 64 << 10
+_STEP_BYTES = 512 << 10
+"""For all of a rank's lanes in one step, to stay in its cache."""
+_REDUNDANT_BYTES = 32 << 10
+"""The most that a rank reduces for itself, where sharing the work would take one more step."""
+_CROWDED_FACTOR = 4
+"""With more ranks than cores a step costs context switches, so fewer and larger ones pay."""
+_MOST_PLANS = 2048
+_PLAN_WORDS = len(Plan._fields_)
+_TIMING_WORDS = 4
+
+
+class Plans:
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._size = segment.group.size
+        self._settings = segment.group.ring.settings
+        self._scale = _CROWDED_FACTOR if segment.group.ring.family.crowded else 1
+        self._packed: dict[int, tuple[Call, np.ndarray]] = {}
+        self._timings: dict[tuple[str, int], np.ndarray] = {}
+        self.large_bytes = self._threshold(_LARGE_BYTES, 4)
+        """The size from which a call can make use of `comm.empty` arrays."""
+
+    def get(self, call: Call) -> np.ndarray:
+        """The `Plan` for `call`, followed by its parts."""
+        if (known := self._packed.get(id(call))) is None:
+            if len(self._packed) >= _MOST_PLANS:
+                self.forget()
+            known = self._packed[id(call)] = call, self._pack(call)
+        return known[1]
+
+    def forget(self) -> None:
+        self._packed = {}
+
+    def _threshold(self, usual: int, chunks: int) -> int:
+        """`usual`, or so many chunks where tests have shrunk those."""
+        return chunks * self._settings.chunk(usual // chunks)
+
+    def _pack(self, call: Call) -> np.ndarray:
+        itemsize = call.dtype.itemsize
+        parts = [
+            n * itemsize
+            for sent, got in zip(call.sends, call.receives, strict=True)
+            for n in (sent.start, sent.stop - sent.start, got.start, got.stop - got.start)
+        ]
+        words = np.array([0] * _PLAN_WORDS + parts, np.int64)
+        plan, collective = Plan.from_buffer(words.data), call.collective
+        plan.parts = ctypes.addressof(plan) + ctypes.sizeof(plan)
+        plan.signature, plan.root, plan.block = call.signature, call.root, call.block * itemsize
+        plan.to_root, plan.overwrites = collective.to_root, collective in (ALLREDUCE, ALLTOALL)
+        if self._size == 1:
+            plan.chunk = max(plan.block, 1)
+            return words
+        if call.reduction is not None:
+            plan.whole = not collective.splits
+            self._choose_kernels(plan, call.dtype, call.reduction)
+        self._choose_route(plan, same_for_all=not (collective.splits or collective.to_root))
+        if plan.block >= self.large_bytes:
+            self._allow_methods(plan, call)
+        return words
+
+    def _choose_kernels(self, plan: Plan, dtype: dtypes.DType, reduction: str) -> None:
+        address, wide = library.load().kernel, dtypes.accumulator(dtype)
+        pair = kernel_names.reducing(dtype, reduction)
+        plan.pair, plan.shift = address(pair), pair.source.itemsize.bit_length() - 1
+        plan.last = address(kernel_names.reducing(wide, reduction))
+        plan.inner = address(kernel_names.reducing(wide, "sum" if reduction == "avg" else reduction))
+        if wide != dtype:
+            plan.widen, plan.narrow = map(address, kernel_names.conversions(dtype))
+
+    def _choose_route(self, plan: Plan, same_for_all: bool) -> None:
+        size, segment = self._size, self._segment
+        redundant = self._threshold(_REDUNDANT_BYTES * self._scale, 2)
+        # Of two ranks, one reduces to the root while the other is already copying the next chunk.
+        plan.in_slices = (
+            plan.whole and plan.block * size > redundant and (size > 2 or not plan.to_root)
+        )
+        if plan.block <= HEADER_PAYLOAD and (same_for_all or size == 2) and not plan.in_slices:
+            plan.via, capacity = HEADER, LINE
+        elif same_for_all and size > 2 and not plan.in_slices:
+            plan.via, capacity = BOARD, segment.board_capacity
+        else:
+            plan.via, capacity = LANE, segment.lane_capacity
+        chunk = max(min(_CHUNK_BYTES, _STEP_BYTES // (size - 1)), _CHUNK_BYTES // 8) & -LINE
+        plan.chunk = min(chunk * self._scale, capacity)
+
+    def _allow_methods(self, plan: Plan, call: Call) -> None:
+        plan.large, plan.methods = 1, 1 << STAGED
+        result_bytes = plan.block * (self._size if call.collective.joins else 1)
+        if result_bytes >= self._threshold(_STREAMED_BYTES, 16):
+            plan.methods |= 1 << STREAMED
+        if not plan.pair and plan.block >= self._threshold(_PULLED_BYTES, 8):
+            plan.methods |= 1 << PULLED
+        kind = (call.collective.name, plan.block.bit_length())
+        if kind not in self._timings:
+            self._timings[kind] = np.zeros(_TIMING_WORDS, np.int64)
+        plan.timings = self._timings[kind].ctypes.data

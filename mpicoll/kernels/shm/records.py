@@ -1,0 +1,234 @@
+"""The records that Python fills in and compiled code reads. Each field is one 64-bit word.
+
+Lengths and offsets count bytes. A field that names memory or a Python object holds its address.
+"""
+
+import ctypes
+import inspect
+from typing import TypeVar
+
+WORD = 8
+LINE = 64
+HEADER_BYTES = 2 * LINE
+"""Processors fetch cache lines in pairs, so headers with different writers keep this far apart."""
+HEADER_PAYLOAD = LINE - 2 * WORD
+CELL_PAYLOAD = LINE - 4 * WORD
+TABLE_SLOTS = 4096
+KNOWN_LAYOUTS = 64
+"""How many layouts the two ends of a pipe remember."""
+TILE_BYTES = 4096
+"""A reduction of many ranks goes a tile at a time, so that its partial results stay in cache."""
+NOBODY = -1
+
+HEADER, BOARD, LANE = range(3)
+"""Where a step's data lies: beside the ready flag, where all read it, or where one peer does."""
+STAGED, STREAMED, PULLED = range(3)
+"""How a large call runs: through the lanes, the same with stores that bypass the cache, or by
+reading the peers' own memory."""
+
+R = TypeVar("R", bound=ctypes.Structure)
+
+
+def _record(cls: type[R]) -> type[R]:
+    cls._fields_ = [(name, ctypes.c_int64) for name in inspect.get_annotations(cls)]
+    return cls
+
+
+@_record
+class Host(ctypes.Structure):
+    """One rank's private view of a segment."""
+
+    rank: int
+    size: int
+    step: int
+    """The number of the next meeting."""
+    closed: int
+    busy: int
+    """Whether a collective is under way."""
+    users: int
+    """How many calls, in any thread, may touch the segment."""
+    spins: int
+    """How often a wait polls before it yields the core."""
+    state: int
+    """The ring's words, see rings.state."""
+    deserter: int
+    """A shared word: one more than the rank that last abandoned a call."""
+    headers: int
+    boards: int
+    board_bytes: int
+    lanes: int
+    lane_bytes: int
+    rank_bytes: int
+    """From one rank's boards, lanes and pipes to the next one's."""
+    sources: int
+    """Room for one address for each rank."""
+    stack: int
+    tiles: int
+    own_announcement: int
+    pids: int
+    can_pull: int
+    regions: int
+    """A word with the address of the process's table of `comm.empty` memory."""
+    lessons: int
+    layouts: int
+    outgoing: int
+    incoming: int
+    """Like `outgoing`, one `End` for each rank."""
+    cells: int
+    pipe_bytes: int
+    fragment: int
+    streamed_message: int
+    """The size from which a message is stored past the cache."""
+    next_sender: int
+    ring_size: int
+    local_ranks: int
+    """For each rank of the ring, its number here, or NOBODY."""
+    ndarray: int
+    none: int
+    miss: int
+    sent: int
+    integer: int
+    copy: int
+    begin_wait: int
+
+
+@_record
+class Frame(ctypes.Structure):
+    """What one call keeps on its thread's stack."""
+
+    thread: int
+    """Python's thread state, while the GIL is released."""
+    spins: int
+    since: int
+    linger: int
+    peer: int
+    """Whom a message waits for; NOBODY in a collective."""
+    tag: int
+    sending: int
+    x: int
+    out: int
+    x_base: int
+    out_base: int
+    """Like `x_base`, the start of the `comm.empty` mapping that holds the array."""
+
+
+@_record
+class Plan(ctypes.Structure):
+    """A collective call."""
+
+    signature: int
+    block: int
+    parts: int
+    """One `Part` for each rank."""
+    root: int
+    via: int
+    chunk: int
+    to_root: int
+    whole: int
+    """Whether it reduces the whole input, as allreduce and reduce do."""
+    in_slices: int
+    """Whether each rank reduces one slice of it for all."""
+    overwrites: int
+    """Whether, in place, it overwrites input that is meant for other ranks."""
+    large: int
+    """Whether the ranks first announce their arrays and settle on a method."""
+    methods: int
+    """A bit for each method that may run it."""
+    timings: int
+    pair: int
+    """The kernel that reduces two ranks' values to the result, or 0 for a plain move."""
+    inner: int
+    last: int
+    """Like `inner`, a kernel on accumulators, but for the last pair."""
+    widen: int
+    narrow: int
+    shift: int
+    """The binary logarithm of the size of one real value."""
+
+
+@_record
+class Part(ctypes.Structure):
+    """What this rank has for one peer, and gets from it."""
+
+    send_start: int
+    send_bytes: int
+    receive_start: int
+    receive_bytes: int
+
+
+@_record
+class Announcement(ctypes.Structure):
+    """What a rank tells a peer ahead of a large call. It fits beside the ready flag."""
+
+    address: int
+    """Of the input that is meant for the peer."""
+    x_region: int
+    x_offset: int
+    out_region: int
+    out_offset: int
+    vote: int
+
+
+@_record
+class Region(ctypes.Structure):
+    """The mapping behind a `comm.empty` array."""
+
+    start: int
+    stop: int
+    name: int
+
+
+@_record
+class Lesson(ctypes.Structure):
+    """What repeating a collective, or a message of one layout, takes."""
+
+    plan: int
+    make: int
+    """A callable that gives a new result, or 0 if this rank gets none."""
+    x_bytes: int
+    """NOBODY if this rank's input is not used."""
+    out_bytes: int
+    can_overlap: int
+    in_place_offset: int
+    layout: int
+    array_key: int
+
+
+@_record
+class End(ctypes.Structure):
+    """One end of a pipe. Positions only ever grow."""
+
+    pipe: int
+    claimed: int
+    """Whether a message is passing."""
+    cell: int
+    cursor: int
+    freed_cell: int
+    freed_cursor: int
+    """Like `freed_cell`, how far the receiver had got when the sender last looked."""
+    known: int
+    """The layouts that the receiver has been told."""
+
+
+@_record
+class Cell(ctypes.Structure):
+    """Announces one fragment of a message. A short one follows in the same cache line."""
+
+    number: int
+    tag: int
+    layout: int
+    nbytes: int
+
+
+@_record
+class Message(ctypes.Structure):
+    """A message on its way through a pipe."""
+
+    peer: int
+    tag: int
+    layout: int
+    nbytes: int
+    address: int
+    offset: int
+    started: int
+    finished: int

@@ -1,0 +1,155 @@
+"""One ring's shared memory: how it is laid out, and this rank's `Host` record for it."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...errors import PeerError
+from ...rings.group import RingGroup
+from ...rings.mailbox import Pending
+from ...rings.waiting import MessageWait, Wait
+from ..channel import MISS, SENT
+from . import library, mapping, regions
+from .records import (
+    HEADER_BYTES,
+    KNOWN_LAYOUTS,
+    LINE,
+    NOBODY,
+    TILE_BYTES,
+    WORD,
+    Announcement,
+    End,
+    Frame,
+    Host,
+)
+
+MOST_RANKS = 1024
+_SHARED_OUT_BYTES = 2 << 20
+"""For all of a rank's lanes, and again for all of its pipes."""
+_SMALLEST_SHARE = 4 << 10
+_LANE_BYTES = 256 << 10
+_PIPE_BYTES = 512 << 10
+_FRAGMENT_BYTES = 32 << 10
+_STREAMED_MESSAGE_BYTES = 16 << 20
+_SPINS = 256
+_NOTICE_SECONDS = 0.5
+"""How long a rank that has abandoned a call gets to say why."""
+
+
+def words_of(record: ctypes.Structure | ctypes.Array[Any]) -> np.ndarray:
+    """`record` as an array that keeps it alive, which is how compiled code is handed it."""
+    return np.frombuffer(memoryview(record).cast("B"), np.int64)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << most.bit_length() - 1
+
+
+class Segment:
+    """Making it is collective."""
+
+    def __init__(self, group: RingGroup) -> None:
+        self.group = group
+        ring, rank, size = group.ring, group.rank, group.size
+        chunk = ring.settings.chunk
+        share = max(_power_of_two(_SHARED_OUT_BYTES // max(size - 1, 1)), _SMALLEST_SHARE)
+        self.lane_capacity = chunk(min(share, _LANE_BYTES))
+        self.board_capacity = chunk(_LANE_BYTES) if size > 2 else 0
+        self.host = host = Host(rank=rank, size=size, step=1, can_pull=1, ring_size=ring.size)
+        host.spins = 0 if ring.family.crowded else _SPINS
+        host.pipe_bytes = _power_of_two(min(share, _PIPE_BYTES, 4 * chunk(_PIPE_BYTES)))
+        host.fragment = min(_FRAGMENT_BYTES, host.pipe_bytes // 4)
+        host.cells = min(max(host.pipe_bytes // (8 * LINE), 8), 256)
+        host.streamed_message = 16 * chunk(_STREAMED_MESSAGE_BYTES // 16)
+        # The padding keeps the lanes' first lines from competing for one set of the cache.
+        host.lane_bytes, host.board_bytes = self.lane_capacity + HEADER_BYTES, self.board_capacity
+
+        # Each rank's part has room for the control words, though only the first one's is used.
+        boards = (1 + 2 * size) * HEADER_BYTES
+        lanes = boards + 2 * host.board_bytes
+        pipes = lanes + (size - 1) * host.lane_bytes
+        pipe_bytes = HEADER_BYTES + host.cells * LINE + host.pipe_bytes
+        host.rank_bytes = mapping.whole_pages(pipes + (size - 1) * pipe_bytes)
+        self._mapping = mapping.share(group, host.rank_bytes)
+        base = self._mapping.address
+        host.deserter, host.headers = base, base + HEADER_BYTES
+        host.boards, host.lanes = base + boards, base + lanes
+
+        def pipe(sender: int, receiver: int) -> int:
+            index = sender - (sender > receiver)
+            return base + receiver * host.rank_bytes + pipes + index * pipe_bytes
+
+        self._kept: list[object] = []
+        self.known_layouts = np.zeros((size, KNOWN_LAYOUTS), np.int64)
+        self.outgoing, self.incoming = (End * size)(), (End * size)()
+        for peer in range(size):
+            self.outgoing[peer].pipe, self.incoming[peer].pipe = pipe(rank, peer), pipe(peer, rank)
+            self.outgoing[peer].known = self.known_layouts[peer].ctypes.data
+        host.outgoing, host.incoming = map(ctypes.addressof, (self.outgoing, self.incoming))
+        self._describe_process()
+
+    def bind(self, name: str) -> Any:
+        """The compiled entry point `name`, for this segment."""
+        return library.load().bind(name, words_of(self.host))
+
+    def close(self) -> None:
+        self.host.closed = 1
+        # A call that is still under way keeps this object, and with it the mapping, until it ends.
+        if not self.host.users:
+            self._mapping.unmap()
+            self._kept.clear()
+
+    def _describe_process(self) -> None:
+        group, host, ring = self.group, self.host, self.group.ring
+        depth = group.size.bit_length() + 1
+        processes = [ring.family.processes[ring.members[rank].rank] for rank in group.ranks]
+        local_ranks = np.full(ring.size, NOBODY, np.int64)
+        local_ranks[list(group.ranks)] = range(group.size)
+        host.local_ranks = self._keep(local_ranks)
+        host.pids = self._keep(np.array([process.pid for process in processes], np.int64))
+        host.sources = self._keep(np.empty(group.size, np.int64))
+        host.stack = self._keep(np.empty(depth, np.int64))
+        host.tiles = self._keep(np.empty(depth * 2 * TILE_BYTES + LINE, np.uint8)) + LINE & -LINE
+        host.own_announcement = self._keep(words_of(Announcement()))
+        host.state = ring.state.buffer_info()[0]
+        host.regions = regions.current.ctypes.data
+        host.none, host.miss, host.sent, host.integer = map(id, (None, MISS, SENT, int))
+        host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)
+        self._kept.append(begin_wait := self._begin_wait)
+        host.begin_wait = id(begin_wait)
+
+    def _keep(self, array: np.ndarray) -> int:
+        self._kept.append(array)
+        return int(array.ctypes.data)
+
+    def _missing(self) -> list[int]:
+        step, words = self.host.step, self._mapping.view().view(np.int64)
+        stride = HEADER_BYTES // WORD
+        flags = words[(1 + step % 2) * stride :: 2 * stride][: self.group.size].tolist()
+        return [rank for rank, flag in zip(self.group.ranks, flags, strict=True) if flag != step]
+
+    def _begin_wait(self, address: int) -> Callable[[], None]:
+        """What compiled code is to call between polls, in the wait that a `Frame` describes."""
+        frame, ring, ranks = Frame.from_address(address), self.group.ring, self.group.ranks
+        if frame.peer == NOBODY:
+            wait = Wait(ring, self._missing)
+        else:
+            name = "send" if frame.sending else "recv"
+            wait = MessageWait(ring, name, Pending(ranks[frame.peer], frame.tag))
+        deserter = ctypes.c_int64.from_address(self.host.deserter)
+        calm = time.monotonic()
+
+        def linger() -> None:
+            nonlocal calm
+            wait.linger()
+            if not deserter.value:
+                calm = time.monotonic()
+            elif time.monotonic() - calm > _NOTICE_SECONDS:
+                who = ring.name(ranks[deserter.value - 1])
+                ring.fail(error := PeerError(f"{wait}: an exception took {who} out of a call"))
+                raise error
+
+        return linger

@@ -1,0 +1,96 @@
+"""Teaching compiled code the calls that it may repeat by itself."""
+
+import ctypes
+import threading
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ...backend import Call
+from ...collectives import Shape
+from ..channel import Shortcuts
+from .link import name_layout
+from .plans import Plans
+from .records import NOBODY, TABLE_SLOTS, Lesson
+from .segment import Segment
+
+
+class Table:
+    """Lessons by key, in slots that compiled code probes. It starts afresh when half full."""
+
+    def __init__(self) -> None:
+        self._slots = np.zeros((TABLE_SLOTS, 2), np.int64)
+        self.address = int(self._slots.ctypes.data)
+        self.held: dict[int, object] = {}
+        """For each key, what its lesson and the key itself refer to by address."""
+
+    def put(self, key: int, lesson: Lesson | None, held: object = None) -> None:
+        if key not in self.held and len(self.held) >= TABLE_SLOTS // 2:
+            self.clear()
+        slot = (key >> 2) % TABLE_SLOTS
+        while self._slots[slot, 0] not in (0, key):
+            slot = (slot + 1) % TABLE_SLOTS
+        self._slots[slot] = key, 0 if lesson is None else ctypes.addressof(lesson)
+        self.held[key] = lesson, held
+
+    def clear(self) -> None:
+        if self.held:
+            self._slots.data.cast("B")[:] = bytes(self._slots.nbytes)  # fill would drop the GIL
+            self.held = {}
+
+
+class CompiledShortcuts(Shortcuts):
+    def __init__(self, segment: Segment, plans: Plans) -> None:
+        self._plans = plans
+        self._rank = segment.group.rank
+        self._lessons, self._layouts = Table(), Table()
+        self._keys: dict[int, list[int]] = {}
+        self._layout_lock = threading.Lock()
+        segment.host.lessons, segment.host.layouts = self._lessons.address, self._layouts.address
+        self.replay, self.replay_in_turn = map(segment.bind, ("replay", "replay_in_turn"))
+        self.exchange = segment.bind("exchange")
+        self._call_key, self._layout_key = map(segment.bind, ("call_key", "layout_key"))
+
+    def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
+        collective, x, out, *options = arguments
+        key = self._call_key(*arguments)
+        kinds = [] if not key else [each.dtype for each in (x, out) if each is not None]
+        if not key or not all(kind == call.dtype for kind in kinds[: 1 if shape is None else 2]):
+            return
+        plan = self._plans.get(call)
+        lesson = Lesson(plan=plan.ctypes.data)
+        is_source = x is not None and (self._rank == call.root or not collective.from_root)
+        lesson.x_bytes = x.nbytes if is_source else NOBODY
+        make = None
+        if shape is not None:
+            make = partial(np.empty, shape, call.dtype)
+            lesson.make, lesson.out_bytes = id(make), prod(shape) * call.dtype.itemsize
+        if (offset := call.in_place_offset(self._rank)) is not None:
+            lesson.can_overlap, lesson.in_place_offset = 1, offset
+        if len(self._keys) >= TABLE_SLOTS:
+            self.forget()
+        self._lessons.put(key, lesson, (call, plan, make, options, kinds))
+        if key not in (keys := self._keys.setdefault(id(call), [])):
+            keys.append(key)
+
+    def learn_layout(self, array: Any, layout: bytes) -> None:
+        key, name = self._layout_key(array), name_layout(layout)
+        known = self._layouts.held
+        if (key in known and name in known) or not (key and array.dtype.isnative):
+            return
+        make = partial(np.empty, array.shape, array.dtype)
+        lesson = Lesson(make=id(make), x_bytes=array.nbytes, layout=name, array_key=key)
+        with self._layout_lock:
+            for each in (key, name):
+                self._layouts.put(each, lesson, make)
+
+    def unlearn(self, call: Call) -> None:
+        for key in self._keys.pop(id(call), ()):
+            self._lessons.put(key, None)
+
+    def forget(self) -> None:
+        self._lessons.clear()
+        self._keys.clear()
+        self._plans.forget()
