@@ -2,17 +2,20 @@
 
 import enum
 import json
+import math
 import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from mpicoll import launch
+from mpicoll import launch, lifecycle, runtime
 from mpicoll.errors import MpicollError, UnavailableError
 from mpicoll.kernels import registry
+from mpicoll.settings import Settings
 
 SCHEMA_VERSION = 1
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
@@ -26,6 +29,11 @@ class ExitStatus(enum.IntEnum):
     USAGE = 2
     UNAVAILABLE = 3
     TOO_SLOW = 4
+
+    @classmethod
+    def of(cls, error: MpicollError) -> "ExitStatus":
+        """The status of a command that ends with `error`."""
+        return cls.UNAVAILABLE if isinstance(error, UnavailableError) else cls.FAILED
 
 
 class RankCommand(click.Command):
@@ -54,10 +62,15 @@ class RankCommand(click.Command):
         except UnavailableError as error:
             echo(f"mpicoll: {error}", err=True)
             ctx.exit(ExitStatus.UNAVAILABLE)
+        except click.UsageError:
+            if not _speaks_for_all():
+                ctx.exit(ExitStatus.USAGE)
+            raise
 
     def invoke(self, ctx: click.Context) -> None:
         ranks, launched = ctx.params.pop("ranks"), ctx.params.pop("launched")
         try:
+            _check_environment()
             if ranks and not launched:
                 _relaunch(ctx, ranks)
             status = super().invoke(ctx)
@@ -65,7 +78,8 @@ class RankCommand(click.Command):
             echo(f"mpicoll: {error}", err=True)
             status = ExitStatus.UNAVAILABLE
         except click.UsageError as error:
-            echo(f"mpicoll: {error.format_message()}", err=True)
+            if _speaks_for_all():
+                click.echo(f"mpicoll: {error.format_message()}", err=True)
             status = ExitStatus.USAGE
         except MpicollError as error:
             # Every rank speaks, because rank 0 may be the one that is stuck or gone.
@@ -93,6 +107,21 @@ class Names(click.ParamType):
         if value != () and not names:
             self.fail("give at least one name", param, ctx)
         return list(dict.fromkeys(names))
+
+
+class Positive(click.ParamType):
+    """A finite number that is greater than `above`."""
+
+    name = "number"
+
+    def __init__(self, above: float = 0) -> None:
+        self.above = above
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        with suppress(ValueError):
+            if self.above < float(value) < math.inf:
+                return float(value)
+        self.fail(f"{value!r} is not a number above {self.above:g}", param, ctx)
 
 
 class Sizes(click.ParamType):
@@ -154,6 +183,24 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
 def _world_rank() -> int:
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi.COMM_WORLD.rank if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
+
+
+def _speaks_for_all() -> bool:
+    """Whether this rank reports a mistake that all ranks find, perhaps before MPI has started."""
+    if launch.started_by():
+        # Ranks that left before rank 0 had spoken would have the launcher end it.
+        with suppress(UnavailableError):
+            runtime.start_mpi()
+            lifecycle.install()
+    return _world_rank() == 0
+
+
+def _check_environment() -> None:
+    try:
+        registry.check_name(Settings.from_environment().backend)
+    except ValueError as error:
+        where = "" if str(error).startswith("MPICOLL_") else "MPICOLL_BACKEND: "
+        raise click.UsageError(f"{where}{error}") from None
 
 
 def _relaunch(ctx: click.Context, ranks: int) -> None:

@@ -7,9 +7,10 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from mpicoll.errors import UnavailableError
+from mpicoll.runtime import load_mpi
 
 # Per vendor: what its `mpiexec --version` prints, and the name Debian gives that launcher.
 _LAUNCHERS = {
@@ -33,16 +34,6 @@ _RANK_VARIABLES = {
     "PMI_RANK": "a PMI launcher, such as srun",
     "PMIX_RANK": "a PMIx launcher, such as srun",
 }
-
-
-def load_mpi() -> Any:
-    import mpi4py
-
-    initialize, mpi4py.rc.initialize = mpi4py.rc.initialize, False
-    from mpi4py import MPI
-
-    mpi4py.rc.initialize = initialize
-    return MPI
 
 
 def started_by() -> str | None:

@@ -17,6 +17,7 @@ from ..collectives import BARRIER
 from ..commandline import (
     ExitStatus,
     Names,
+    Positive,
     RankCommand,
     Sizes,
     check_backend,
@@ -27,9 +28,11 @@ from ..commandline import (
 )
 from ..communicator import Communicator
 from ..errors import UnavailableError, name_ranks
+from ..kernels.registry import AUTO
+from ..settings import Settings
 from . import report
 from .cases import IN_PLACE, MODES, OPS, OUT_OF_PLACE, ROUNDTRIP, Case
-from .suite import PEERS, Result, Suite
+from .suite import PEERS, Result, Suite, check_fits
 from .timing import Method
 
 _OP_ALIASES = {
@@ -60,7 +63,7 @@ def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -
 @click.option(
     "-f",
     "--stepfactor",
-    type=click.FloatRange(1, min_open=True),
+    type=Positive(above=1),
     default=2,
     help="From one size to the next.",
 )
@@ -98,7 +101,7 @@ def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -
 @click.option("--iters", "calls", type=click.IntRange(1, 10**7), help="Calls in each repeat.")
 @click.option(
     "--repeat-ms",
-    type=click.FloatRange(0, 60_000, min_open=True),
+    type=Positive(),
     default=Method.repeat_seconds * 1e3,
     help="Without --iters, the length of a repeat.",
 )
@@ -137,13 +140,16 @@ def command(
     table = report.Table(selection["modes"], peers, spread, memcpy)
     say = (lambda text: None) if as_json else echo
     results: list[Result] = []
-    with world.init() as pacer, pacer.dup(backend=backend or pacer.backend) as comm:
+    backend = backend or Settings.from_environment().backend
+    with world.init(backend=AUTO) as pacer, pacer.dup(backend=backend) as comm:
+        backend = comm.backend if backend == AUTO else backend
+        title = f"mpicoll {__version__}, backend {backend}, {launch.library_name()}"
         series = _select(comm, **selection)
-        _check_memory(comm, max(rows[-1][0].nbytes for rows in series))
+        check_fits(comm, max(rows[-1][0].nbytes for rows in series))
         if plot_path:
             _check_plot_fits(comm, plot_path, len(series) * len(selection["modes"]))
         with Suite(comm, pacer, method, peers) as suite:
-            say(f"# {_title(comm)}: {name_ranks(range(comm.size), comm.hosts)}")
+            say(f"# {title}: {name_ranks(range(comm.size), comm.hosts)}")
             for rows in series:
                 say(f"#\n# {rows[0][0].op.name}\n{table.heading()}")
                 for cases in rows:
@@ -152,11 +158,11 @@ def command(
                     results += row
         say(table.footer(results))
         if as_json:
-            setting = {"mpi": launch.library_name(), "backend": comm.backend, "hosts": comm.hosts}
+            setting = {"mpi": launch.library_name(), "backend": backend, "hosts": comm.hosts}
             records = [report.record(result) for result in results]
             echo_json({**setting, "shared": selection["shared"], "results": records})
         if plot_path and comm.rank == 0:
-            _draw(plot_path, _title(comm), results)
+            _draw(plot_path, f"{title}, {comm.size} rank(s)", results)
     return ExitStatus.FAILED if report.count_wrong(results) else ExitStatus.OK
 
 
@@ -219,28 +225,11 @@ def _root(text: str, comm: Communicator) -> int | None:
     return int(text)
 
 
-def _check_memory(comm: Communicator, nbytes: int) -> None:
-    # An input and a result, a pair for memcpy or a peer, and room to compare.
-    needed = 5 * nbytes * comm.local_size
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for host, fits in zip(comm.hosts, comm.allgather_object(needed <= memory), strict=True):
-        if not fits:
-            raise click.UsageError(
-                f"a size of {format_size(nbytes)} needs five times that on each rank, "
-                f"which is more memory than {host} has"
-            )
-
-
 def _check_plot_fits(comm: Communicator, path: Path, panels: int) -> None:
     if panels > _MOST_PANELS:
         raise click.UsageError(f"--plot draws at most {_MOST_PANELS} series; this is {panels}")
     if not comm.broadcast_object(os.access(path if path.exists() else path.parent, os.W_OK)):
         raise click.UsageError(f"--plot cannot write {path}: the folder is missing or read-only")
-
-
-def _title(comm: Communicator) -> str:
-    ranks = f"{comm.size} rank{'s' * (comm.size > 1)}"
-    return f"mpicoll {__version__}, backend {comm.backend}, {launch.library_name()}, {ranks}"
 
 
 def _draw(path: Path, title: str, results: list[Result]) -> None:

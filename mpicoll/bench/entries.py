@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from ..collectives import BARRIER
 from ..communicator import Communicator
+from ..memory import HOST
 from .cases import IN_PLACE, MANY, NO_OUT, ROUNDTRIP, SENDRECV, Case
-from .workload import Workload
+from .workload import DeviceWorkload, Workload
 
 Loop = Generator[tuple[float, Any], Sequence[int], None]
 
@@ -23,6 +25,7 @@ def loop(clock, {names}):
         start = clock()
         for root in roots:
             {statement}
+        {finish}
         roots = yield clock() - start, y
 """
 
@@ -35,7 +38,7 @@ class Entry:
     statement: str
     names: dict[str, Any]
     read: Callable[[Any], Any] = lambda y: y
-    """Turns `y` into a NumPy array, or a list of them."""
+    """Turns `y` into an array of the workload's memory, or a list of them."""
     refusals: tuple[type[Exception], ...] = ()
     """What the library raises, on all ranks alike, for a call that it lacks."""
 
@@ -44,10 +47,21 @@ class Entry:
         names = neighbours(self.workload) | self.names
         statement = self.statement.replace("\n", "\n" + " " * 12)
         scope: dict[str, Any] = {}
-        exec(_LOOP.format(names=", ".join(names), statement=statement), scope)
+        finish = "pass"
+        if self.workload.memory is not HOST:
+            finish, names["synchronize"] = "synchronize()", self.workload.memory.synchronize
+        exec(_LOOP.format(names=", ".join(names), statement=statement, finish=finish), scope)
         loop: Loop = scope["loop"](perf_counter, **names)
         next(loop)
         return loop
+
+    def call_once(self, loop: Loop, root: int, verify: bool = True) -> tuple[float, int]:
+        """The seconds that a call from a fresh start takes here, and its wrong elements."""
+        self.workload.reset()
+        seconds, result = loop.send([root])
+        if not (verify and self.workload.case.count):
+            return seconds, 0
+        return seconds, self.workload.count_wrong(self.read(result), root)
 
 
 def neighbours(workload: Workload) -> dict[str, int]:
@@ -64,9 +78,18 @@ def roundtrip(workload: Workload, send: str, receive: str, send_back: str) -> st
     return f"{receive}\n{send_back}" if workload.rank % 2 else f"{send}\n{receive}"
 
 
-def pieces(case: Case, array: np.ndarray) -> list[np.ndarray]:
+def pieces(case: Case, array: Any) -> list[Any]:
     """`array` as the list of arrays that allreduce_many takes."""
-    return np.split(array, np.cumsum(case.shares)[:-1])
+    return [array[start:end] for start, end in pairwise([0, *np.cumsum(case.shares).tolist()])]
+
+
+def workload_for(comm: Communicator, case: Case, plain: Workload | None = None) -> Workload:
+    """The arrays of `case` where `comm` wants them; `plain` if ordinary arrays will do."""
+    if comm.memory() is not HOST:
+        return DeviceWorkload(case, comm.rank, comm.memory())
+    if case.shared:
+        return Workload(case, comm.rank, comm.empty)
+    return plain or Workload(case, comm.rank)
 
 
 def ours(comm: Communicator, workload: Workload) -> Entry:
@@ -84,6 +107,7 @@ def ours(comm: Communicator, workload: Workload) -> Entry:
 
     def call(method: str, arguments: list[str]) -> str:
         if case.mode == NO_OUT:
+            arguments = arguments + ["like=x"] * (method == "recv" and workload.memory is not HOST)
             return f"y = comm.{method}({', '.join(arguments)})"
         return f"comm.{method}({', '.join(arguments)}, out=y)"
 

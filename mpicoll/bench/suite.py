@@ -1,12 +1,15 @@
 """Measuring cases: mpicoll and the chosen peers side by side."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+import click
 import numpy as np
 
 from ..collectives import BARRIER, BROADCAST
+from ..commandline import format_size
 from ..communicator import Communicator
 from . import entries, with_mpi4py
 from .cases import OUT_OF_PLACE, Case
@@ -52,7 +55,7 @@ class Suite(ExitStack):
     def measure(self, case: Case, memcpy: bool = False) -> Result:
         """Time `case`, and with `memcpy` a local copy of its size. Collective."""
         plain = Workload(case, self._comm.rank)
-        field = {OURS: self._ours(self._comm, plain)}
+        field = {OURS: entries.ours(self._comm, entries.workload_for(self._comm, case, plain))}
         field |= {name: entry for name, peer in self._peers.items() if (entry := peer(plain))}
         if memcpy and case.op is not BARRIER:
             copy = Case(BROADCAST, case.dtype, None, case.nbytes, 1, OUT_OF_PLACE)
@@ -71,10 +74,23 @@ class Suite(ExitStack):
 
     def _as_float32_sum(self, workload: Workload) -> Entry:
         case = workload.case
-        changes = {"dtype": np.dtype(np.float32), "reduction": case.reduction and "sum"}
-        usual = replace(case, asked_bytes=case.nbytes, **changes)  # type: ignore[arg-type]
-        return self._ours(self._comm, Workload(usual, workload.rank))
+        usual = replace(
+            case,
+            dtype=np.dtype(np.float32),
+            reduction=case.reduction and "sum",
+            asked_bytes=case.nbytes,
+        )
+        return entries.ours(self._comm, entries.workload_for(self._comm, usual))
 
-    def _ours(self, comm: Communicator, plain: Workload) -> Entry:
-        shared = plain.case.shared
-        return entries.ours(comm, Workload(plain.case, plain.rank, comm.empty) if shared else plain)
+
+def check_fits(comm: Communicator, nbytes: int) -> None:
+    """Refuse a size for which some host lacks the memory. Collective."""
+    # An input and a result, a pair for memcpy or a peer, and room to compare.
+    needed = 5 * nbytes * comm.local_size
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for host, fits in zip(comm.hosts, comm.allgather_object(needed <= memory), strict=True):
+        if not fits:
+            raise click.UsageError(
+                f"a size of {format_size(nbytes)} needs five times that on each rank, "
+                f"which is more memory than {host} has"
+            )

@@ -60,14 +60,8 @@ class _Runner:
 
     def try_once(self) -> None:
         """Make one call and count its wrong elements."""
-        self._workload.reset()
-        (root,) = self._roots(1)
-        seconds, result = self._loop.send([root])
-        wrong = 0
-        if self._method.verify and self._case.count:
-            result = None if result is None else self._entry.read(result)
-            wrong = self._workload.count_wrong(result, root)
-        everyone = self._pacer.allgather(np.array([[seconds, wrong]]))
+        found = self._entry.call_once(self._loop, self._roots(1)[0], self._method.verify)
+        everyone = self._pacer.allgather(np.array([found]))
         self._cost = min(self._cost, everyone[:, 0].max())
         if self._method.verify:
             self.timing.wrong = (self.timing.wrong or 0) + int(everyone[:, 1].sum())

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..conformance import inputs, oracle
 from ..dtypes import DType
+from ..memory import HOST, Memory
 from .cases import IN_PLACE, ROUNDTRIP, SENDRECV, STRIDED, Case
 
 _PERIOD = 4093
@@ -23,21 +24,12 @@ _POISON = 0xA5
 class Workload:
     """The input `x` and the place `y` for the result."""
 
+    memory: Memory = HOST
+
     def __init__(self, case: Case, rank: int, empty: Callable[..., Any] = np.empty) -> None:
         self.case, self.rank = case, rank
-        op, count, dtype = case.op, case.count, case.dtype
-        own = case.block(rank, rank) if op.splits != op.joins else slice(None)
-        step = 2 if case.mode == STRIDED else 1
-        # Whole lengths on every rank, because comm.empty is collective.
-        whole_x = empty(count * step, dtype)[::step]
-        whole_y = whole_x if case.mode == IN_PLACE else empty(count, dtype)
-        if case.mode != IN_PLACE:
-            own = slice(len(range(count)[own]))
-        self.x = whole_x[own] if op.joins and not op.splits else whole_x
-        self.y = whole_y[own] if op.splits and not op.joins else whole_y
-        if case.mode == IN_PLACE and op.splits == op.joins:
-            self.y = self.x
-        self._pattern = _pattern(dtype, case.reduction, rank, case.ranks)
+        self.x, self.y = _lay_out(case, rank, empty)
+        self._pattern = _pattern(case.dtype, case.reduction, rank, case.ranks)
 
     def rewrite(self) -> None:
         """Write the input afresh, as a program would have just before the call."""
@@ -57,9 +49,11 @@ class Workload:
         if idle or not case.count or (case.op.to_root and self.rank != root):
             return 0
         if isinstance(result, list):
-            result = np.concatenate(result)
+            result = np.concatenate([self.memory.to_host(each) for each in result])
+        elif result is not None:
+            result = self.memory.to_host(result)
         if result is None or (result.shape, result.dtype) != (self.y.shape, case.dtype):
-            return max(len(self.y), 1)
+            return max(self.y.size, 1)
         return sum(
             _count_unequal(part, expected[: part.shape[-1]], case.reduction == "avg")
             for place, expected in self._expected(root)
@@ -77,6 +71,37 @@ class Workload:
                 pattern = _pattern(case.dtype, None, source, case.ranks)
             start = case.block(source, rank).start if op.splits else 0
             yield case.block(rank, source) if op.joins else slice(None), np.roll(pattern, -start)
+
+
+class DeviceWorkload(Workload):
+    """The same in a device's `memory`."""
+
+    def __init__(self, case: Case, rank: int, memory: Memory) -> None:
+        on_host = Workload(case, rank)
+        on_host.reset()
+        super().__init__(case, rank, memory.empty)
+        self.memory = memory
+        self._fresh_x, self._spoilt_y = memory.from_host(on_host.x), memory.from_host(on_host.y)
+
+    def rewrite(self) -> None:
+        self.memory.copy(self.x, self._fresh_x)
+        self.memory.synchronize()
+
+    def reset(self) -> None:
+        self.memory.copy(self.y, self._spoilt_y)
+        self.rewrite()
+
+
+def _lay_out(case: Case, rank: int, empty: Callable[..., Any]) -> tuple[Any, Any]:
+    op, in_place, step = case.op, case.mode == IN_PLACE, 2 if case.mode == STRIDED else 1
+    # Whole lengths on every rank, because comm.empty is collective.
+    x = empty((case.count * step,), case.dtype)[::step]
+    y = x if in_place else empty((case.count,), case.dtype)
+    if op.splits == op.joins:
+        return x, y
+    own = case.block(rank, rank)
+    own = own if in_place else slice(own.stop - own.start)
+    return (x[own], y) if op.joins else (x, y[own])
 
 
 def _periods(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -75,18 +75,19 @@ class RanksItem(pytest.Item):
 
 
 def on_ranks(config, tests, sizes):
-    """Return an item for each of `tests` on each of `sizes` that its `mpi` mark allows."""
+    """Return an item for each of `tests` on each of `sizes` that its marks allow."""
     return [
         RanksItem.from_parent(test.parent, name=f"{test.name}[n={b.size}]", test=test, batch=b)
         for b in [Batch(config, size) for size in sizes]
         for test in tests
-        if b.size >= min_size(test)
+        if runs_on(test, b.size)
     ]
 
 
-def min_size(test):
-    """Return the fewest ranks that the test's `mpi` marks ask for."""
-    return max(mark.kwargs.get("min_size", 1) for mark in test.iter_markers("mpi"))
+def runs_on(test, size):
+    """Whether the test's marks, `mpi(min_size=n)` and `ranks(n, ...)`, allow `size` ranks."""
+    enough = all(size >= mark.kwargs.get("min_size", 1) for mark in test.iter_markers("mpi"))
+    return enough and all(size in mark.args for mark in test.iter_markers("ranks"))
 
 
 def _read_log(path):

@@ -42,8 +42,8 @@ def pytest_collection_modifyitems(config, items):
         return
     sizes = [int(size) for size in config.option.ranks.split(",")]
     tests = _remove(items, lambda item: item.get_closest_marker("mpi"))
-    too_wide = [test for test in tests if driver.min_size(test) > max(sizes)]
-    config.hook.pytest_deselected(items=too_wide)
+    unfit = [test for test in tests if not any(driver.runs_on(test, size) for size in sizes)]
+    config.hook.pytest_deselected(items=unfit)
     items += driver.on_ranks(config, tests, sizes)
 
 

@@ -1,0 +1,1 @@
+"""`mpicoll check` and `mpicoll info`. Importing this package loads none of it."""

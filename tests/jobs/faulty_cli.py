@@ -1,0 +1,38 @@
+"""The `mpicoll` command with a fault on the last rank: `faulty_cli.py FAULT COMMAND ...`."""
+
+import os
+import sys
+import time
+
+from mpicoll import Communicator, runtime
+from mpicoll.cli import main
+
+fault = sys.argv.pop(1)
+
+
+def spoil(name, damage):
+    real = getattr(Communicator, name)
+
+    def method(comm, *arguments, **options):
+        result = real(comm, *arguments, **options)
+        if options.get("out") is not None and is_last_rank():
+            damage(options["out"])
+        return result
+
+    setattr(Communicator, name, method)
+
+
+def is_last_rank():
+    everyone = runtime.load_mpi().COMM_WORLD
+    return everyone.rank == everyone.size - 1
+
+
+if fault == "wrong":
+    spoil("alltoall", lambda out: out[-1:].fill(-7))
+elif fault == "stalled":
+    spoil("alltoall", lambda out: time.sleep(600))
+elif fault == "slow":
+    spoil("allreduce", lambda out: time.sleep(0.1 if out.nbytes == 1 << 20 else 0))
+elif fault == "absent" and os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+    time.sleep(600)
+main(prog_name="mpicoll")
