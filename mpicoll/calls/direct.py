@@ -59,32 +59,26 @@ def replay_viewed(
     return out
 
 
-def send_viewed(send: Callable[..., Any], x: Any, dest: Any, tag: Any) -> Any:
-    """Replay a send of a tensor."""
-    source = _viewed(x)
-    return MISS if source is x else send(source, dest, tag)
-
-
-def recv_viewed(recv: Callable[..., Any], out: Any, source: Any, tag: Any, like: Any) -> Any:
-    """Replay a receive into a tensor, or of one that is to be `like` another."""
-    model = like if out is None else out
-    if (viewed := _viewed(model)) is model or (framework := known[type(model)]) is None:
-        return MISS
-    if out is None:
-        result = recv(None, source, tag)
-        return result if result is MISS or result is None else framework.wrap(result)
-    if not framework.mutable or recv(viewed, source, tag) is MISS:
-        return MISS
-    framework.will_write(out)
-    return out
-
-
-def sendrecv_viewed(
-    send: Callable[..., Any], x: Any, dest: Any, source: Any, tag: Any, out: Any
+def exchange_viewed(
+    exchange: Callable[..., Any], x: Any, dest: Any, source: Any, tag: Any, out: Any, like: Any
 ) -> Any:
-    """Replay the sending half of a sendrecv of a tensor."""
-    viewed = _viewed(x)
-    return MISS if viewed is x else send(viewed, dest, tag, _viewed(out), source)
+    """Replay a send, a receive or both on tensors. May also return SENT."""
+    sent, target, example = _viewed(x), _viewed(out), _viewed(like)
+    if like is not None and example is like:
+        return MISS
+    if sent is x and target is out and like is None:
+        return MISS
+    model = out if out is not None else like if like is not None or dest is None else x
+    receiver = known.get(type(model))
+    if receiver is not None and out is not None and not receiver.mutable:
+        return MISS
+    result = exchange(sent, dest, tag, target, source)
+    if receiver is None or type(result) is not np.ndarray:
+        return result
+    if out is None:
+        return receiver.wrap(result)
+    receiver.will_write(out)
+    return out
 
 
 def run(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..backend import Backend, Call, Memory
-from ..collectives import ALLTOALLV
+from ..kernels.channel import in_place_offset
 from .plans import Plan, route
 
 _TILE_BYTES = 8 << 20
@@ -41,13 +41,6 @@ def run(
     if agreed and target is not out:
         memory.copy(out, target)
     return agreed
-
-
-def in_place_offset(call: Call, rank: int) -> int | None:
-    """Bytes from `x` to `out` when the call runs in place, if it can."""
-    if call.collective is ALLTOALLV:
-        return None
-    return int(call.sends[rank].start - call.receives[rank].start) * call.dtype.itemsize
 
 
 def _is_plain(array: Any, call: Call) -> bool:

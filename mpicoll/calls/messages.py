@@ -193,7 +193,7 @@ class Messages:
             layout = _encode(data.dtype, data.shape, sent.form)
             parts.append(("send", self._send(to, label, layout, arrays.as_bytes(data))))
             if sent.form == ARRAY and data.dtype is sent.data.dtype:
-                self._shortcuts.learn_send((data, dest, tag), layout)
+                self._shortcuts.learn_layout(data, layout)
         return Exchange(self._stream, parts, result)
 
     def send_object(self, value: Any, dest: Any, tag: Any, *, own_tag: bool = False) -> Exchange:
@@ -265,7 +265,7 @@ class Messages:
             received: Any = place if direct else np.ndarray(shape, dtype, receive.payload)
             if form == ARRAY:
                 example = received if place is None else place
-                self._shortcuts.learn_recv((place, source, tag), receive.layout, example)
+                self._shortcuts.learn_layout(example, receive.layout)
             if place is None:
                 return arrays.present(received, model, form)
             if not direct:

@@ -16,8 +16,7 @@ class Base:
         self._stream = self._service.stream
         self._messages = self._service.messages
         self._replay = engine.shortcuts.replay
-        self._send = engine.shortcuts.send
-        self._recv = engine.shortcuts.recv
+        self._replay_message = engine.shortcuts.exchange
 
     def _in_order(self, async_op: bool, function: Callable[..., Any], *arguments: Any) -> Any:
         if async_op:

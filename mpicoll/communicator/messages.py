@@ -4,7 +4,7 @@ from typing import Any
 
 from ..calls import direct
 from ..calls.messages import MessageWork, Status
-from ..kernels.channel import MISS
+from ..kernels.channel import MISS, SENT
 from ..rings.mailbox import ANY
 from .base import Base
 
@@ -14,10 +14,7 @@ class PointToPoint(Base):
 
     def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
         """Send `x` with its shape and dtype. Returns once `x` may be changed."""
-        if async_op or (
-            self._send(x, dest, tag) is MISS
-            and direct.send_viewed(self._send, x, dest, tag) is MISS
-        ):
+        if async_op or self._replay_message(x, dest, tag, None, None) is MISS:
             return self._exchange(async_op, x, dest, None, tag, None, None)
         return None
 
@@ -32,8 +29,8 @@ class PointToPoint(Base):
     ) -> Any:
         """The oldest array from `source` with `tag`, either of which may be `mpicoll.ANY`."""
         if async_op or (
-            (like is not None or (result := self._recv(out, source, tag)) is MISS)
-            and (result := direct.recv_viewed(self._recv, out, source, tag, like)) is MISS
+            like is not None
+            or (result := self._replay_message(None, None, tag, out, source)) is MISS
         ):
             return self._exchange(async_op, None, None, source, tag, out, like)
         return result
@@ -50,12 +47,11 @@ class PointToPoint(Base):
         async_op: bool = False,
     ) -> Any:
         """`send` and `recv` at once. A peer of None skips that half."""
-        if not async_op and like is None:
-            if self._send(x, dest, tag, out, source) is not MISS:
-                return self.recv(source, tag=tag, out=out)
-            if direct.sendrecv_viewed(self._send, x, dest, source, tag, out) is not MISS:
-                return self.recv(source, tag=tag, out=out, like=x if out is None else None)
-        return self._exchange(async_op, x, dest, source, tag, out, like)
+        if async_op or (
+            like is not None or (result := self._replay_message(x, dest, tag, out, source)) is MISS
+        ):
+            return self._exchange(async_op, x, dest, source, tag, out, like)
+        return self.recv(source, tag=tag, out=out) if result is SENT else result
 
     def probe(self, source: int = ANY, *, tag: int = ANY) -> Status:
         """Wait for a message, and give its `.source` and `.tag` without receiving it."""
@@ -69,6 +65,14 @@ class PointToPoint(Base):
         """`recv` for what `send_object` sent."""
         return self._messages.recv_object(source, tag).complete()
 
-    def _exchange(self, async_op: bool, *arguments: Any) -> Any:
-        exchange = self._messages.exchange(*arguments)
+    def _exchange(
+        self, async_op: bool, x: Any, dest: Any, source: Any, tag: Any, out: Any, like: Any
+    ) -> Any:
+        if not async_op:
+            result = direct.exchange_viewed(self._replay_message, x, dest, source, tag, out, like)
+            if result is SENT:
+                dest, like = None, x if like is None else like
+            elif result is not MISS:
+                return result
+        exchange = self._messages.exchange(x, dest, source, tag, out, like)
         return MessageWork(exchange) if async_op else exchange.complete()

@@ -6,12 +6,21 @@ from typing import Any
 import numpy as np
 
 from ..backend import Backend, Call, Support
-from ..collectives import Collective, Shape
+from ..collectives import ALLTOALLV, Collective, Shape
 from ..dtypes import DType
 from ..rings.group import RingGroup
 
 MISS: Any = NotImplemented
 """What a replay returns for a call that it does not know."""
+SENT: Any = Ellipsis
+"""What an exchange returns that has sent its message and left the receiving to the caller."""
+
+
+def in_place_offset(call: Call, rank: int) -> int | None:
+    """Bytes from `x` to `out` when the call runs in place, if it can."""
+    if call.collective is ALLTOALLV:
+        return None
+    return int(call.sends[rank].start - call.receives[rank].start) * call.dtype.itemsize
 
 
 def _miss(*arguments: Any) -> Any:
@@ -29,19 +38,14 @@ class Shortcuts:
     """(collective, x, out, op, root, axis) -> result"""
     replay_in_turn: Callable[..., Any] = staticmethod(_miss)
     """The same, for a thread that already has the ring to itself."""
-    send: Callable[..., Any] = staticmethod(_miss)
-    """(x, dest, tag) -> None"""
-    recv: Callable[..., Any] = staticmethod(_miss)
-    """(out, source, tag) -> result"""
+    exchange: Callable[..., Any] = staticmethod(_miss)
+    """(x, dest, tag, out, source) -> result, or SENT. A peer of None skips that half."""
 
     def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
         """Have `replay(*arguments)` run `call`, whose result has `shape`."""
 
-    def learn_send(self, arguments: tuple[Any, ...], layout: bytes) -> None:
-        """Have `send(*arguments)` send a message of `layout`."""
-
-    def learn_recv(self, arguments: tuple[Any, ...], layout: bytes, result: np.ndarray) -> None:
-        """Have `recv(*arguments)` take a message of `layout`, which looks like `result`."""
+    def learn_layout(self, array: np.ndarray, layout: bytes) -> None:
+        """Have `exchange` send and receive arrays like `array` as messages of `layout`."""
 
     def unlearn(self, call: Call) -> None:
         """Stop proposing `call`."""

@@ -80,7 +80,9 @@ class Plans:
         pair = kernel_names.reducing(dtype, reduction)
         plan.pair, plan.shift = address(pair), pair.source.itemsize.bit_length() - 1
         plan.last = address(kernel_names.reducing(wide, reduction))
-        plan.inner = address(kernel_names.reducing(wide, "sum" if reduction == "avg" else reduction))
+        plan.inner = address(
+            kernel_names.reducing(wide, "sum" if reduction == "avg" else reduction)
+        )
         if wide != dtype:
             plan.widen, plan.narrow = map(address, kernel_names.conversions(dtype))
 

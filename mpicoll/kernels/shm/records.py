@@ -191,7 +191,6 @@ class Lesson(ctypes.Structure):
     can_overlap: int
     in_place_offset: int
     layout: int
-    array_key: int
 
 
 @_record

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...backend import Call
 from ...collectives import Shape
-from ..channel import Shortcuts
+from ..channel import Shortcuts, in_place_offset
 from .link import name_layout
 from .plans import Plans
 from .records import NOBODY, TABLE_SLOTS, Lesson
@@ -67,7 +67,7 @@ class CompiledShortcuts(Shortcuts):
         if shape is not None:
             make = partial(np.empty, shape, call.dtype)
             lesson.make, lesson.out_bytes = id(make), prod(shape) * call.dtype.itemsize
-        if (offset := call.in_place_offset(self._rank)) is not None:
+        if (offset := in_place_offset(call, self._rank)) is not None:
             lesson.can_overlap, lesson.in_place_offset = 1, offset
         if len(self._keys) >= TABLE_SLOTS:
             self.forget()
@@ -81,7 +81,7 @@ class CompiledShortcuts(Shortcuts):
         if (key in known and name in known) or not (key and array.dtype.isnative):
             return
         make = partial(np.empty, array.shape, array.dtype)
-        lesson = Lesson(make=id(make), x_bytes=array.nbytes, layout=name, array_key=key)
+        lesson = Lesson(make=id(make), x_bytes=array.nbytes, layout=name)
         with self._layout_lock:
             for each in (key, name):
                 self._layouts.put(each, lesson, make)

@@ -104,10 +104,10 @@ def _accept(host: Host, receive: Message, peer: int, out: int) -> int:
         return 0
     end = as_end(host.incoming + peer * END_BYTES)
     cell = as_cell(next_cell(host, end))
-    found = look_up(host.layouts, cell.layout)
-    if found == 0 or cell.tag < 0 or (receive.tag != ANY and receive.tag != cell.tag):
+    if cell.tag < 0 or (receive.tag != ANY and receive.tag != cell.tag):
         return 0
-    if out != host.none and array_key(host, out) != as_lesson(found).array_key:
+    found = look_up(host.layouts, cell.layout if out == host.none else array_key(host, out))
+    if found == 0 or as_lesson(found).layout != cell.layout:
         return 0
     claim_message(host, peer, receive)
     result = make_result(as_lesson(found).make) if out == host.none else give(out)
