@@ -1,16 +1,12 @@
 """`mpicoll check` and `mpicoll info`."""
 
-import os
-import sys
-import threading
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from .. import launch, runtime
-from .. import world as rings
+from .. import launch
 from ..bench.suite import check_fits
 from ..commandline import (
     ExitStatus,
@@ -29,6 +25,7 @@ from ..communicator import Communicator
 from ..errors import MpicollError, name_ranks
 from . import speeds, survey, values, verdicts
 from .speeds import Speed
+from .startup import start_world
 from .survey import BackendState
 from .values import Outcome
 
@@ -40,7 +37,7 @@ _MOST_LINKS_SHOWN = 10
 @json_option
 def info(as_json: bool) -> None:
     """Show the MPI library, the launcher, the hosts and which backends can be used."""
-    with _start(_TIMEOUT) as world:
+    with start_world(_TIMEOUT) as world:
         hosts = survey.hosts(world)
         states = [state for state, _ in survey.backends(world)]
         with world.dup(backend="auto") as comm:
@@ -109,7 +106,7 @@ def info(as_json: bool) -> None:
 def check(timeout: float, as_json: bool, **demands: Any) -> ExitStatus:
     """Verify each collective on each usable backend, and time each host and link."""
     try:
-        with _start(timeout) as world:
+        with start_world(timeout) as world:
             return _check(world, as_json, **demands)
     except MpicollError as error:
         if as_json:
@@ -176,29 +173,6 @@ def _check(
     if not status:
         echo(f"OK: all values are right on {', '.join(s.name for s in states if s.usable)}")
     return status
-
-
-def _start(timeout: float) -> Communicator:
-    """Ring 0 on the reference, which is trusted with the verdicts on the other backends."""
-
-    def give_up() -> None:
-        print(
-            f"mpicoll: MPI has not started on {os.uname().nodename} after {timeout:g} s. "
-            "Look for a host that does not print this: its ranks have not joined the job",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(ExitStatus.FAILED)
-
-    # MPI_Init has no timeout of its own.
-    watchdog = threading.Timer(timeout, give_up)
-    watchdog.daemon = True
-    watchdog.start()
-    try:
-        runtime.start_mpi()
-    finally:
-        watchdog.cancel()
-    return rings.init(backend="reference", timeout=timeout)
 
 
 def _values_table(states: Sequence[BackendState], outcomes: Sequence[Outcome]) -> str:
