@@ -4,7 +4,7 @@ import importlib
 
 import click
 
-import mpicoll
+from mpicoll._version import __version__
 
 COMMANDS = {
     "info": "mpicoll.check.command:info",
@@ -27,7 +27,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="mpicoll", version=getattr(mpicoll, "__version__", None))
+@click.version_option(__version__)
 def main() -> None:
     """Collective communication for Python over MPI.
 
