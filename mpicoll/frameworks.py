@@ -15,7 +15,7 @@ from .dtypes import BFLOAT16, REDUCIBLE, DType
 
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _NOT_IN_NUMPY = (BFLOAT16, *(np.dtype(getattr(ml_dtypes, f"float8_{name}")) for name in _FLOAT8))
-_CARRIERS = {1: np.dtype(np.int8), 2: np.dtype(np.int16)}
+_CARRIERS: dict[int, DType] = {1: np.dtype(np.int8), 2: np.dtype(np.int16)}
 """By item size, what such a dtype is passed as to a framework that only takes NumPy's own."""
 
 
@@ -50,7 +50,7 @@ class Framework:
         raise NotImplementedError
 
     def wrap(self, array: np.ndarray) -> Any:
-        """A new result as a tensor of this framework."""
+        """A new result as a tensor of this framework, or as it is if that lacks its dtype."""
         raise NotImplementedError
 
     def will_write(self, tensor: Any) -> None:
@@ -91,11 +91,6 @@ class _Mutable(Framework):
         array.flags.writeable = not any(length > 1 and stride == 0 for length, stride in axes)
         return array
 
-    def _their_dtype(self, array: np.ndarray) -> Any:
-        if array.dtype not in self.theirs:
-            raise TypeError(f"the result has dtype {array.dtype}, which {self.name} does not have")
-        return self.theirs[array.dtype]
-
 
 class Torch(_Mutable):
     """`tensor.numpy()` is not used: it takes no bfloat16, and forbids resizing for ever after."""
@@ -123,12 +118,12 @@ class Torch(_Mutable):
         return self._dense(tensor)
 
     def view(self, tensor: Any) -> np.ndarray:
-        if tensor.grad_fn is None and (array := self.plain(tensor, tensor.shape)) is not None:
+        if tensor.grad_fn is None and (array := self.plain(tensor, False)) is not None:
             return array
         return self.memory_of(self.check(tensor))
 
-    def plain(self, tensor: Any, shape: Any) -> np.ndarray | None:
-        """The memory of an ordinary contiguous tensor in `shape`, or None for any other."""
+    def plain(self, tensor: Any, flat: bool = True) -> np.ndarray | None:
+        """The memory of an ordinary contiguous tensor, or None for any other."""
         try:
             if (
                 type(tensor) in self._plain_types
@@ -139,6 +134,7 @@ class Torch(_Mutable):
             ):
                 memory = _memory_at(address)
                 memory.owner = tensor
+                shape = tensor.numel() if flat else tensor.shape
                 return np.ndarray(shape, self._real[tensor.dtype], memory)
         except (KeyError, RuntimeError):
             pass
@@ -160,7 +156,8 @@ class Torch(_Mutable):
     def wrap(self, array: np.ndarray) -> Any:
         if array.dtype in self._in_numpy:
             return self._from_numpy(array)
-        dtype = self._their_dtype(array)
+        if (dtype := self.theirs.get(array.dtype)) is None:
+            return array
         return self._from_numpy(array.view(_CARRIERS[array.itemsize])).view(dtype)
 
     def will_write(self, tensor: Any) -> None:
@@ -206,7 +203,9 @@ class Paddle(_Mutable):
         return self._strided(self.check(tensor).detach(), tensor.strides)
 
     def wrap(self, array: np.ndarray) -> Any:
-        dtype = self._their_dtype(array)
+        # Paddle would read uint16 as bfloat16.
+        if (dtype := self.theirs.get(array.dtype)) is None or array.dtype == np.uint16:
+            return array
         if array.dtype not in _NOT_IN_NUMPY:
             return self.module.from_dlpack(array)
         carrier = self.module.from_dlpack(array.reshape(-1).view(_CARRIERS[array.itemsize]))
@@ -237,6 +236,8 @@ class Jax(Framework):
 
     def wrap(self, array: np.ndarray) -> Any:
         jax = self.module
+        if array.dtype not in REDUCIBLE and array.dtype.type.__module__ != ml_dtypes.__name__:
+            return array
         # Left uncommitted where it can be, so that it combines with arrays on any device.
         device = None if jax.default_backend() == "cpu" else jax.devices("cpu")[0]
         if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:

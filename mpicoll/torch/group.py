@@ -43,7 +43,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = _SUM) -> Any:
         if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
-            x = plain(tensors[0], tensors[0].numel())
+            x = plain(tensors[0])
             if x is not None and (name := REDUCTIONS.get(hash(opts.reduceOp))):
                 self.comm.allreduce(x, name, out=x)
                 return None
@@ -64,7 +64,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         if opts is not None and not opts.asyncOp:
-            x, out = plain(input, input.numel()), plain(output, output.numel())
+            x, out = plain(input), plain(output)
             if x is not None and out is not None:
                 self.comm.allgather(x, out=out)
                 return None
@@ -72,7 +72,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         if opts is not None and not opts.asyncOp:
-            x, out = plain(input, input.numel()), plain(output, output.numel())
+            x, out = plain(input), plain(output)
             if x is not None and out is not None and (name := REDUCTIONS.get(hash(opts.reduceOp))):
                 self.comm.reduce_scatter(x, name, out=out)
                 return None

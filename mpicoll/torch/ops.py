@@ -71,8 +71,9 @@ class _Operator(torch.autograd.Function):
         ctx.save_for_backward(*(values[name] for name in ctx.saved))
         ctx.attributes = {name: arguments[name] for name in operator.defaults if name != "like"}
         ctx.attributes |= {name: values[name] for name in gradient.saved if name not in ctx.saved}
+        is_input = anchor is arguments.get(operator.inputs[0])
         ctx.gradient, ctx.position = gradient, operator.outputs.index(gradient.output)
-        ctx.shape = anchor.shape if anchor is arguments.get(operator.inputs[0]) else None
+        ctx.shape = anchor.shape if is_input else None
         ctx.set_materialize_grads(not several)
         return result
 

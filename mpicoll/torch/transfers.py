@@ -34,7 +34,7 @@ def view(tensor: Any) -> np.ndarray:
     """The memory of `tensor`: flat if it is contiguous, and otherwise in its own shape."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a tensor, got {type(tensor).__name__}")
-    if (array := plain(tensor, tensor.numel())) is not None:
+    if (array := plain(tensor)) is not None:
         return array
     array = _TORCH.memory_of(tensor)
     return array.reshape(-1) if array.flags.c_contiguous else array
