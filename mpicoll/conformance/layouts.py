@@ -10,9 +10,10 @@ from ..arrays import as_bytes
 from ..collectives import Shape
 from ..dtypes import BFLOAT16, DType
 
-ANYWHERE = ("contiguous", "offset", "fortran", "strided")
-"""The layouts that device frameworks have too."""
-LAYOUTS = (*ANYWHERE, "reversed", "swapped", "unaligned", "read-only")
+LAYOUTS = (
+    *("contiguous", "offset", "fortran", "strided", "reversed"),
+    *("swapped", "unaligned", "read-only"),
+)
 
 GUARD_BYTE = 0xA5
 _GUARD = 256
@@ -44,17 +45,12 @@ class Area:
         return 2 * (_GUARD + 1 + elements)
 
     def view(self, storage: Any) -> Any:
-        """The array, within the storage or anything of its length: a copy, a mask, an upload."""
+        """The array, within the storage or anything of its length, such as a copy or a mask."""
         start = _GUARD + (self._layout == "offset")
         flat = storage[start : start + self._step * prod(self._shape) : self._step]
         if self._layout == "reversed":
             flat = flat[::-1]
-        if self._layout == "fortran" and len(self._shape) > 1:
-            array = flat.reshape(self._shape[::-1])
-            for axis in range(len(self._shape) // 2):
-                array = array.swapaxes(axis, -1 - axis)
-            return array
-        return flat.reshape(self._shape)
+        return flat.reshape(self._shape, order="F" if self._layout == "fortran" else "C")
 
 
 def laid_out(values: np.ndarray, layout: str) -> np.ndarray:

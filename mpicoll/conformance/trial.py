@@ -1,38 +1,29 @@
 """One call of a case on one rank: its arrays, the call, and what it did to memory."""
 
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..arrays import as_bytes
 from ..collectives import ALLTOALLV, BROADCAST, Shape
 from ..communicator import Communicator
 from ..dtypes import DType
+from ..memory import HOST, Memory
 from . import compare
 from .cases import MANY, Setting
 from .compare import Fault
 from .layouts import LAYOUTS, Area
 
 
-class HostArrays:
-    """How the suite's arrays reach a backend and come back. This base leaves them on the host."""
+class Observation(NamedTuple):
+    """What one call gave this rank, and whatever it did that it must not."""
 
-    layouts: tuple[str, ...] = LAYOUTS
-
-    def upload(self, storage: np.ndarray) -> Any:
-        """The caller's array that holds the flat `storage`."""
-        return storage
-
-    def download(self, array: Any) -> np.ndarray:
-        """A copy of `array`, as it is for the caller at this moment."""
-        return np.array(array)
-
-    def like(self) -> dict[str, Any]:
-        """The keywords that make a call without an input return such an array."""
-        return {}
+    result: np.ndarray | None
+    faults: list[Fault]
 
 
 class _Place:
@@ -57,39 +48,62 @@ class _Place:
 class Trial:
     """Making it may be collective. Then `start` makes the call and `finish` inspects it."""
 
-    def __init__(self, setting: Setting, comm: Communicator, round: int, arrays: HostArrays):
-        self._setting, self._comm, self._round, self._arrays = setting, comm, round, arrays
-        self.values = setting.values(comm.rank, round)
+    def __init__(self, setting: Setting, comm: Communicator, round: int, memory: Memory) -> None:
+        self._setting, self._comm, self._round, self._memory = setting, comm, round, memory
         self._x, self._out = (None, None) if setting.case.call == "barrier" else self._places()
-        if self._x is not None and self.values is not None:
-            self._x.view(self._x.area.storage)[...] = self.values
+        if self._x is not None and (values := setting.values(comm.rank, round)) is not None:
+            self._x.view(self._x.area.storage)[...] = values
         self._before = {p.area: p.area.storage.copy() for p in (self._x, self._out) if p}
 
     def start(self) -> None:
-        """Upload the arrays and at once make the call, as a program would."""
-        self._live = {area: self._arrays.upload(area.storage) for area in self._before}
-        x, out = (p and p.view(self._live[p.area]) for p in (self._x, self._out))
-        if self._x is self._out:
-            x = out
-        elif x is not None and self._layout(0) == "read-only":
-            x.flags.writeable = False
-        self._given = out
-        self._wait = start_call(self._setting, self._comm, x, out, self._arrays.like())
+        """Queue the arrays' way to the device and at once make the call, as a program would."""
+        memory, on_host = self._memory, self._memory is HOST
+        put = np.asarray if on_host else memory.from_host
+        self._buffers = {area: put(as_bytes(area.storage)) for area in self._before}
+        self._given = self._argument(self._out)
+        x = self._given if self._x is self._out else self._argument(self._x, self._layout(0))
+        like = None if on_host or self._given is not None else memory.from_host(np.zeros(1, "u1"))
+        self._wait = start_call(self._setting, self._comm, x, self._given, like)
 
-    def finish(self) -> tuple[np.ndarray | None, list[Fault]]:
-        """The result, and whatever the call did that it must not."""
+    def finish(self) -> Observation:
+        """Wait as the caller would, and no longer: what is written later is missed."""
         returned = self._wait()
-        after = {area: self._arrays.download(live) for area, live in self._live.items()}
+        many = self._setting.case.call == MANY
+        pieces = returned if many else [returned]
+        result = None
+        if self._out is None and returned is not None:
+            fetched = [self._fetch(piece) for piece in pieces]
+            result = np.concatenate(fetched) if len(fetched) > 1 else fetched[0]
+        after = {
+            area: self._fetch(buffer).view(area.storage.dtype)
+            for area, buffer in reversed(self._buffers.items())
+        }
         faults = [fault for area in after for fault in self._damage(area, after[area])]
-        pieces = returned if isinstance(returned, list) else [returned]
         if self._out is not None:
-            if returned is not self._given and self._setting.case.call != MANY:
+            result = self._out.view(after[self._out.area])
+            if any(map(operator.is_not, pieces, self._given if many else [self._given])):
                 faults.append(Fault("the call did not return its out"))
-            return self._out.view(after[self._out.area]), faults
-        if returned is None:
-            return None, faults
-        results = [self._arrays.download(piece) for piece in pieces]
-        return results[0] if len(results) == 1 else np.concatenate(results), faults
+        return Observation(result, faults)
+
+    def _argument(self, place: _Place | None, layout: str = "") -> Any:
+        if place is None:
+            return None
+        storage = place.area.storage
+
+        def passed(view: np.ndarray) -> Any:
+            if self._memory is HOST:
+                view.flags.writeable = layout != "read-only"
+                return view
+            buffer, offset = self._buffers[place.area], view.ctypes.data - storage.ctypes.data
+            return self._memory.view(buffer, view.shape, view.dtype, offset, view.strides)
+
+        whole = place.view(storage)
+        return (
+            [*map(passed, pieces_of(whole))] if self._setting.case.call == MANY else passed(whole)
+        )
+
+    def _fetch(self, array: Any) -> np.ndarray:
+        return np.array(self._memory.to_host(array))
 
     def _damage(self, area: Area, after: np.ndarray) -> Iterator[Fault]:
         before, x, out = self._before[area], self._x, self._out
@@ -97,8 +111,8 @@ class Trial:
         if out is not None and out.area is area:
             out.view(changed)[...] = False
         if x is not None and x.area is area:
-            views = (x.view(each) for each in (changed, after, before))
-            if fault := compare.first_of(*views, "of the input changed"):
+            found, expected = x.view(after), x.view(before)
+            if fault := compare.first_of(x.view(changed), found, expected, "of the input changed"):
                 yield fault
             x.view(changed)[...] = False
         if changed.any():
@@ -143,10 +157,10 @@ class Trial:
         return x, out
 
     def _layout(self, role: int) -> str:
-        layout, known = self._setting.case.layout, self._arrays.layouts
+        layout = self._setting.case.layout
         if layout != "mixed":
             return layout
-        return known[(2 * self._comm.rank + 3 * role + self._round) % len(known)]
+        return LAYOUTS[(2 * self._comm.rank + 3 * role + self._round) % len(LAYOUTS)]
 
     def _allocators(self) -> list[Callable[[int, DType], np.ndarray]]:
         """For `x` and for `out`."""
@@ -172,54 +186,46 @@ def _part_of(array: np.ndarray, length: int, dtype: DType) -> np.ndarray:
 
 
 def start_call(
-    setting: Setting, comm: Communicator, x: Any, out: Any, like: dict[str, Any]
+    setting: Setting, comm: Communicator, x: Any, out: Any, like: Any
 ) -> Callable[[], Any]:
-    """Make the case's call on these arrays. Returns what waits for its result."""
+    """Make the case's call with these arguments. Returns what waits for its result."""
     case, collective = setting.case, setting.collective
-    later = {"async_op": True} if case.mode == "async" else {}
-    options: dict[str, Any] = {"out": out, **later}
+    later = case.mode == "async"
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
-    works = []
-    if collective.reduces:
-        options["op"] = case.op
-    if collective.rooted:
-        options["root"] = setting.root
-    if collective.takes_axis:
-        options["axis"] = case.axis
     if case.call == "barrier":
-        works.append(comm.barrier(**later))
+        works = [comm.barrier(async_op=later)]
     elif case.call == "send":
-        works.append(comm.send(x, after, **later))
-        works.append(comm.recv(before, **options, **like))
+        works = [comm.send(x, after, async_op=later)]
+        works.append(comm.recv(before, out=out, like=like, async_op=later))
     elif case.call == "sendrecv":
-        works.append(comm.sendrecv(x, after, before, **options))
-    elif case.call == MANY:
-        works.append(comm.allreduce_many(_pieces(x), **options | {"out": _pieces(out)}))
+        works = [comm.sendrecv(x, after, before, out=out, async_op=later)]
     else:
+        optional = {
+            "op": (case.op, collective.reduces),
+            "root": (setting.root, collective.rooted),
+            "axis": (case.axis, collective.takes_axis),
+            "like": (like, x is None),
+        }
+        options = {name: value for name, (value, taken) in optional.items() if taken}
         counts = [setting.counts(comm.rank)] if collective.uneven and collective.splits else []
-        works.append(getattr(comm, case.call)(x, *counts, **options, **(like if x is None else {})))
+        works = [getattr(comm, case.call)(x, *counts, out=out, async_op=later, **options)]
     return lambda: [work.wait() if later else work for work in works][-1]
 
 
-def _pieces(array: Any) -> list[Any] | None:
-    if array is None:
-        return None
+def pieces_of(array: np.ndarray) -> list[np.ndarray]:
+    """`array` as the list that allreduce_many takes: runs of rows, an empty one among them."""
     if not array.shape:
         return [array]
-    rows = array.shape[0]
-    cuts = [0, rows // 16, rows // 16, rows // 4, rows]
-    return [array[start:stop] for start, stop in pairwise(cuts)]
+    rows = len(array)
+    return np.split(array, [rows // 16, rows // 16, rows // 4])
 
 
-def perform(
-    setting: Setting, comm: Communicator, arrays: HostArrays
-) -> Iterator[tuple[int, Trial, np.ndarray | None, list[Fault]]]:
-    """Make all the case's calls, yielding each round's number, trial, result and faults."""
-    rounds = range(setting.case.rounds)
-    batches = [rounds] if setting.case.mode == "async" else [[round] for round in rounds]
-    for batch in batches:
-        trials = [(round, Trial(setting, comm, round, arrays)) for round in batch]
-        for _, trial in trials:
+def perform(setting: Setting, comm: Communicator, memory: Memory = HOST) -> list[Observation]:
+    """Make each of the case's calls."""
+    trials = [Trial(setting, comm, round, memory) for round in range(setting.case.rounds)]
+    observations: list[Observation] = []
+    for in_flight in [trials] if setting.case.mode == "async" else [[each] for each in trials]:
+        for trial in in_flight:
             trial.start()
-        finished = [(round, trial, *trial.finish()) for round, trial in reversed(trials)]
-        yield from reversed(finished)
+        observations += [trial.finish() for trial in reversed(in_flight)][::-1]
+    return observations

@@ -7,7 +7,7 @@ from mpicoll.conformance import oracle
 from mpicoll.conformance.cases import Case, Setting
 from mpicoll.conformance.compare import difference
 from mpicoll.conformance.inputs import values
-from mpicoll.conformance.trial import HostArrays, perform
+from mpicoll.conformance.trial import perform
 
 WITH_ARRAYS = [name for name in COLLECTIVES if name != "barrier"]
 EVEN = [name for name in WITH_ARRAYS if not COLLECTIVES[name].uneven]
@@ -21,7 +21,7 @@ def check(comm, call, **how):
     """Run `Case(call, **how)`, repeated unless `mode` says otherwise: values, guards, inputs."""
     case = Case(call, **{"mode": "repeated", **how})
     setting = Setting(case, comm.size)
-    for round, _, result, faults in perform(setting, comm, HostArrays()):
+    for round, (result, faults) in enumerate(perform(setting, comm)):
         faults.append(difference(result, setting.serial_result(comm.rank, round)))
         assert not any(faults), f"{case.id}, round {round}: {[str(f) for f in faults if f]}"
 

@@ -1,0 +1,91 @@
+"""Running one case on the backend and on the reference, as one rank sees it."""
+
+import time
+import zlib
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..arrays import as_bytes
+from ..communicator import Communicator
+from ..memory import Memory
+from . import tolerance
+from .cases import MANY, MESSAGES, Setting
+from .compare import Fault, difference, plain
+from .trial import Observation, perform, start_call
+
+_LATENESS = 0.02
+"""Seconds by which one rank is late for a barrier."""
+
+
+class Judge:
+    """Making it runs the reference. Only `try_backend` touches the backend."""
+
+    def __init__(self, setting: Setting, reference: Communicator, *, serially: bool) -> None:
+        """With `serially` the serial oracle stands in for the reference, which is under test."""
+        self._setting, self._reference = setting, reference
+        self._observations: list[Observation] = []
+        rounds = range(setting.case.rounds)
+        truth = partial(setting.serial_result, reference.rank) if serially else self._by_reference
+        self._expected = [truth(round) for round in rounds]
+
+    def try_backend(self, tested: Communicator, memory: Memory, exact_order: bool) -> list[Fault]:
+        """Make the case's calls on the backend, and compare."""
+        setting, case = self._setting, self._setting.case
+        faults = []
+        began = time.monotonic()
+        if case.call == "barrier":
+            # The late rank starts to wait only once every rank has read its clock.
+            self._reference.barrier()
+            time.sleep(_LATENESS * (tested.rank == tested.size - 1))
+        self._observations = perform(setting, tested, memory)
+        if case.call == "barrier" and time.monotonic() - began < _LATENESS:
+            faults.append(Fault("it left the barrier before the last rank had entered"))
+        for round, (result, damage) in enumerate(self._observations):
+            excused = None
+            if case.collective.reduces:
+                operands = partial(self._operands, round)
+                excused = tolerance.excuse(setting.dtype, case.op, exact_order, operands)
+            wrong = difference(result, self._expected[round], excused)
+            faults += self._numbered(round, [wrong, *damage])
+        return faults
+
+    def digest(self) -> int | None:
+        """A checksum of the results, if all ranks of the ring must have the same."""
+        collective = self._setting.collective
+        if collective.splits or collective.to_root or self._setting.case.call in MESSAGES:
+            return None
+        checksum = 0
+        for result, _ in self._observations:
+            if result is not None:
+                checksum = zlib.crc32(as_bytes(plain(result)).data, checksum)
+        return checksum
+
+    def compare_ranks(self) -> list[Fault]:
+        """Where this rank's results differ from those of the ring's first rank. Collective."""
+        faults = []
+        for round, (result, _) in enumerate(self._observations):
+            first = self._reference.broadcast(result)
+            unequal = difference(result, first, how="differ from those of the ring's first rank")
+            faults += self._numbered(round, [unequal])
+        return faults
+
+    def _by_reference(self, round: int) -> Any:
+        setting, reference = self._setting, self._reference
+        x = setting.values(reference.rank, round)
+        if setting.case.call == MANY:
+            return reference.allreduce(x, setting.case.op)
+        return start_call(setting, reference, x, None, None)()
+
+    def _operands(self, round: int) -> list[np.ndarray]:
+        setting = self._setting
+        inputs = [setting.values(rank, round) for rank in range(setting.size)]
+        if not setting.collective.splits:
+            return inputs
+        return [np.split(x, setting.size, setting.case.axis)[self._reference.rank] for x in inputs]
+
+    def _numbered(self, round: int, faults: list[Fault | None]) -> list[Fault]:
+        number = round if self._setting.case.rounds > 1 else None
+        return [replace(fault, round=number) for fault in faults if fault is not None]
