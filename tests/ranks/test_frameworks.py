@@ -11,7 +11,7 @@ import pytest
 import mpicoll
 from mpicoll import dtypes
 
-pytestmark = pytest.mark.mpi(sizes=[2])
+pytestmark = pytest.mark.ranks(2)
 
 BFLOAT16, FLOAT8 = dtypes.BFLOAT16, np.dtype(ml_dtypes.float8_e4m3fn)
 REPEATS = 3  # The third of equal calls takes the fast path.

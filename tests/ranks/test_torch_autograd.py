@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 F = torch.nn.functional
 mt = pytest.importorskip("mpicoll.torch")
 
-pytestmark = pytest.mark.mpi(sizes=[1, 3])
+pytestmark = pytest.mark.ranks(1, 3)
 
 
 def random(seed, *shape):

@@ -13,7 +13,7 @@ from tests.ranks.torch_groups import default_group  # noqa: F401
 torch = pytest.importorskip("torch")
 dist = torch.distributed
 
-pytestmark = [pytest.mark.mpi(sizes=[3]), pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = [pytest.mark.ranks(3), pytest.mark.filterwarnings("ignore::FutureWarning")]
 
 
 def of(rank, shape=(4, 3), dtype=torch.float32):

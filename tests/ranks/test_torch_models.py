@@ -10,7 +10,7 @@ from tests.ranks.torch_groups import default_group  # noqa: F401
 torch = pytest.importorskip("torch")
 nn, dist = torch.nn, torch.distributed
 
-pytestmark = pytest.mark.mpi(sizes=[4])
+pytestmark = pytest.mark.ranks(4)
 
 
 def new_model():

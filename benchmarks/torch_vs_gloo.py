@@ -1,0 +1,180 @@
+"""Time torch.distributed on mpicoll beside Gloo, and what a tensor adds to an mpicoll call.
+
+    mpiexec -n 2 python benchmarks/torch_vs_gloo.py [collectives] [others] [ddp] [tensors]
+
+Both backends run in the same processes, in turns; Gloo uses the loopback interface. Each figure
+is the median over the rounds of the slower rank's time. The exit status is 4 if a target is missed.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import mpicoll.torch
+from mpicoll.dtypes import BFLOAT16
+
+KIB, MIB = 1 << 10, 1 << 20
+TARGETS = {8: 20, KIB: 20, 16 * KIB: 20, 64 * KIB: 20, MIB: None, 64 * MIB: 3}
+DDP_TARGET, TENSOR_TARGET = 1.5, 3e-6
+ROUNDS, ROUND_SECONDS = 9, 0.01
+
+
+def race(world, calls, before=None):
+    """The seconds of each of `calls`. With `before`, it runs ahead of each call, untimed."""
+
+    def measure(call, count):
+        total = 0.0
+        for batch in [1] * count if before else [count]:
+            if before:
+                before()
+            world.barrier()
+            world.barrier()
+            began = perf_counter()
+            for _ in range(batch):
+                call()
+            total += perf_counter() - began
+        return world.allreduce(total, "max") / count
+
+    counts = []
+    for call in calls:
+        measure(call, 3)
+        counts.append(min(int(ROUND_SECONDS / measure(call, 3)) + 1, 2000))
+    rounds = [[measure(*each) for each in zip(calls, counts, strict=True)] for _ in range(ROUNDS)]
+    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+
+
+def versus(label, seconds, target=None):
+    ours, gloo = seconds
+    text = f"{label:50}{ours * 1e6:11.1f}{gloo * 1e6:11.1f}{gloo / ours:8.1f}x"
+    return text + (f"  target {target}x" if target else ""), not target or gloo / ours >= target
+
+
+def collectives(world, groups):
+    """Sizes are those of the whole buffer: all-gather's output, reduce-scatter's input."""
+    for name in ("all_reduce", "all_gather_single", "reduce_scatter_single"):
+        for dtype in (torch.float32, torch.bfloat16):
+            for nbytes, target in TARGETS.items():
+                part = torch.zeros(max(nbytes // dtype.itemsize // world.size, 1), dtype=dtype)
+                whole = part.repeat(world.size)
+                tensors = {"all_reduce": (whole,), "all_gather_single": (whole, part)}
+                arguments = tensors.get(name, (part, whole))
+                calls = [partial(getattr(dist, name), *arguments, group=each) for each in groups]
+                # An input that stayed in the peer's cache would flatter shared memory.
+                rewrite = partial(arguments[-1].fill_, world.rank + 1)
+                seconds = race(world, calls, rewrite if nbytes >= 64 * KIB else None)
+                rewrite()
+                calls[0]()
+                expected = world.size if name == "all_gather_single" else sum(range(world.size + 1))
+                assert arguments[0][-1] == expected
+                yield versus(f"{name} {str(dtype)[6:]} {nbytes} B", seconds, target)
+
+
+def others(world, groups):
+    for nbytes in (KIB, 4 * MIB):
+        x, y = (torch.zeros(nbytes // 4 // world.size * world.size) for _ in range(2))
+        parts, rows = list(y.chunk(world.size)), [len(x) // world.size] * world.size
+
+        def roundtrip(group, x=x):
+            for step in {0: (dist.send, dist.recv), 1: (dist.recv, dist.send)}.get(world.rank, ()):
+                step(x, 1 - world.rank, group)
+
+        cases = {
+            "all_reduce async": lambda group, x=x: dist.all_reduce(
+                x, group=group, async_op=True
+            ).wait(),
+            "broadcast": partial(dist.broadcast, x, 0),
+            "reduce": partial(dist.reduce, x, 0),
+            "all_gather": partial(dist.all_gather, parts, x[: rows[0]]),
+            "gather": partial(dist.gather, x[: rows[0]], None if world.rank else parts, 0),
+            "scatter": partial(dist.scatter, x[: rows[0]], None if world.rank else parts, 0),
+            "all_to_all_single": partial(dist.all_to_all_single, y, x),
+            "all_to_all_single with splits": partial(dist.all_to_all_single, y, x, rows, rows),
+            "send and recv, there and back": roundtrip,
+        }
+        for label, call in cases.items():
+            calls = [partial(call, group=each) for each in groups]
+            rewrite = x.zero_ if nbytes >= 64 * KIB else None
+            yield versus(f"{label} {nbytes} B", race(world, calls, rewrite))
+    yield versus("barrier", race(world, [partial(dist.barrier, each) for each in groups]))
+
+
+def ddp(world, groups):
+    """The encoder of the original Transformer: 6 layers of width 512, 19 million parameters."""
+
+    def stepper(group, tokens):
+        torch.manual_seed(0)
+        layer = nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True)
+        model = nn.parallel.DistributedDataParallel(
+            nn.TransformerEncoder(layer, 6), process_group=group, gradient_as_bucket_view=True
+        )
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        x = torch.randn(1, tokens, 512)
+
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        return step
+
+    for tokens, target in ((8, DDP_TARGET), (128, None)):
+        seconds = race(world, [stepper(group, tokens) for group in groups])
+        yield versus(f"DDP step, Transformer encoder, {tokens} tokens a rank", seconds, target)
+
+
+def tensors(world, groups):
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    cases = {
+        "allreduce(x, out=x)": lambda x, y: world.allreduce(x, out=x),
+        "allreduce(x, out=y)": lambda x, y: world.allreduce(x, out=y),
+        "allreduce(x)": lambda x, y: world.allreduce(x),
+        "allgatherv(x)": lambda x, y: world.allgatherv(x),
+        "sendrecv(x, out=y)": lambda x, y: world.sendrecv(x, after, before, out=y),
+    }
+    for dtype, theirs in ((np.float32, torch.float32), (BFLOAT16, torch.bfloat16)):
+        pairs = (
+            [np.zeros(4, dtype), np.zeros(4, dtype)],
+            [torch.zeros(4, dtype=theirs) for _ in "xy"],
+        )
+        for label, call in cases.items():
+            array, tensor = race(world, [partial(call, *pair) for pair in pairs])
+            text = f"{label} {np.dtype(dtype)}: NumPy {array * 1e6:.2f} µs, a tensor adds "
+            text += f"{(tensor - array) * 1e6:.2f}  target {TENSOR_TARGET * 1e6:g} µs"
+            yield text, tensor - array <= TENSOR_TARGET
+
+
+def main():
+    parts = {part.__name__: part for part in (collectives, others, ddp, tensors)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
+    chosen = parser.parse_args().parts or list(parts)
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(parts)}")
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("mpicoll", init_method="mpicoll://")
+    world, groups = mpicoll.get_comm(), (dist.group.WORLD, dist.new_group(backend="gloo"))
+    if world.local_size < world.size or world.size < 2:
+        parser.error("start it on two or more ranks of one host")
+    say = partial(print, flush=True) if world.rank == 0 else lambda text: None
+    say(f"{f'{world.size} ranks, torch {torch.__version__}':50}{'mpicoll µs':>11}{'Gloo µs':>11}")
+    missed = 0
+    for name in chosen:
+        for text, is_met in parts[name](world, groups):
+            missed += not is_met
+            say(text + ("" if is_met else "  MISSED"))
+    dist.destroy_process_group()
+    return 4 if missed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
