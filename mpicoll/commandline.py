@@ -18,6 +18,7 @@ from mpicoll.kernels import registry
 from mpicoll.settings import Settings
 
 SCHEMA_VERSION = 1
+_BYTES_PER_RANK = 128 << 20
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -48,7 +49,7 @@ class RankCommand(click.Command):
         self.params[:0] = [
             click.Option(
                 ["-n", "--ranks"],
-                type=click.IntRange(1, 4096),
+                type=click.IntRange(1),
                 metavar="N",
                 help="Start N ranks. Leave it out under mpirun or srun.",
             ),
@@ -180,6 +181,11 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
 
 
+def host_memory() -> int:
+    """This host's memory, in bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _world_rank() -> int:
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi.COMM_WORLD.rank if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
@@ -206,6 +212,11 @@ def _check_environment() -> None:
 def _relaunch(ctx: click.Context, ranks: int) -> None:
     if launcher := launch.started_by():
         raise click.UsageError(f"-n starts ranks, but {launcher} already has. Leave out -n")
+    if ranks * _BYTES_PER_RANK > host_memory():
+        raise click.UsageError(
+            f"-n is the number of ranks, and this host lacks the memory for {ranks}. "
+            "Start a job on several hosts with mpirun or srun"
+        )
     # The ranks import from the working directory only if this process does.
     python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
     words = [str(ctx.info_name), "--launched", *ctx.meta["mpicoll.words"]]

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain, product
 from pathlib import Path
@@ -40,6 +40,7 @@ _OP_ALIASES = {
     **{"all_to_all": "alltoall", "bcast": "broadcast", "pingpong": "roundtrip"},
 }
 _TYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "bf16": "bfloat16"}
+_FIRST_SIZE, _LAST_SIZE = 8, 64 << 20
 _MOST_SIZES = 1000
 _MOST_PANELS = 32
 
@@ -58,8 +59,8 @@ def _check_plot(ctx: click.Context, param: click.Parameter, path: Path | None) -
 
 @click.command("bench", cls=RankCommand, context_settings={"show_default": True})
 @click.argument("ops", nargs=-1, type=Names(list(OPS), _OP_ALIASES))
-@click.option("-b", "--minbytes", type=Sizes(), default="8", help="The first size.")
-@click.option("-e", "--maxbytes", type=Sizes(), default="64M", help="The last size.")
+@click.option("-b", "--minbytes", type=Sizes(), help="The first size.  [default: 8]")
+@click.option("-e", "--maxbytes", type=Sizes(), help="The last size.  [default: 64M]")
 @click.option(
     "-f",
     "--stepfactor",
@@ -198,22 +199,24 @@ def _select(
     return list(series.values())
 
 
-def _sizes(minbytes: int, maxbytes: int, stepfactor: float, sizes: list[int] | None) -> list[int]:
-    def steps(size: int) -> Iterator[int]:
-        for _ in range(_MOST_SIZES):
-            yield size
-            if not size * stepfactor < maxbytes + 1:
-                return
-            if (size := max(round(size * stepfactor), size + 1)) > maxbytes:
-                return
-        raise click.UsageError(f"that is over {_MOST_SIZES} sizes; give a larger --stepfactor")
-
+def _sizes(
+    minbytes: int | None, maxbytes: int | None, stepfactor: float, sizes: list[int] | None
+) -> list[int]:
     if sizes:
+        if minbytes or maxbytes:
+            raise click.UsageError("give either --sizes, or --minbytes and --maxbytes")
         return sorted(sizes)
-    if minbytes > maxbytes:
-        first, last = format_size(minbytes), format_size(maxbytes)
-        raise click.UsageError(f"--minbytes ({first}) is above --maxbytes ({last})")
-    return list(steps(minbytes))
+    last = maxbytes or max(_LAST_SIZE, minbytes or 0)
+    found = [minbytes or min(_FIRST_SIZE, last)]
+    if found[0] > last:
+        raise click.UsageError(
+            f"--minbytes ({format_size(found[0])}) is above --maxbytes ({format_size(last)})"
+        )
+    while (size := max(found[-1] * stepfactor, found[-1] + 1)) <= last:
+        found.append(round(size))
+        if len(found) > _MOST_SIZES:
+            raise click.UsageError(f"that is over {_MOST_SIZES} sizes; give a larger --stepfactor")
+    return found
 
 
 def _root(text: str, comm: Communicator) -> int | None:

@@ -1,6 +1,5 @@
 """Measuring cases: mpicoll and the chosen peers side by side."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ import click
 import numpy as np
 
 from ..collectives import BARRIER, BROADCAST
-from ..commandline import format_size
+from ..commandline import format_size, host_memory
 from ..communicator import Communicator
 from . import entries, with_mpi4py
 from .cases import OUT_OF_PLACE, Case
@@ -86,9 +85,8 @@ class Suite(ExitStack):
 def check_fits(comm: Communicator, nbytes: int) -> None:
     """Refuse a size for which some host lacks the memory. Collective."""
     # An input and a result, a pair for memcpy or a peer, and room to compare.
-    needed = 5 * nbytes * comm.local_size
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for host, fits in zip(comm.hosts, comm.allgather_object(needed <= memory), strict=True):
+    verdicts = comm.allgather_object(5 * nbytes * comm.local_size <= host_memory())
+    for host, fits in zip(comm.hosts, verdicts, strict=True):
         if not fits:
             raise click.UsageError(
                 f"a size of {format_size(nbytes)} needs five times that on each rank, "

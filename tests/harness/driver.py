@@ -15,9 +15,12 @@ JOB_SECONDS = 900
 class Batch:
     """The selected tests on one rank count. They share a launch for as long as none fails."""
 
-    def __init__(self, config, size):
+    def __init__(self, config, hosts):
+        """`hosts` gives the number of ranks on each host; several are loopback hosts."""
         self.config = config
-        self.size = size
+        self.hosts = hosts
+        self.size = sum(hosts)
+        self.label = f"n={'+'.join(map(str, hosts))}"
         self.pending = []
         self.results = {}
         self.launches = 0
@@ -41,6 +44,7 @@ class Batch:
             f"--hang-seconds={self.config.option.hang_seconds}",
             *dict.fromkeys(nodeid.split("::")[0] for nodeid in self.pending),
             timeout=JOB_SECONDS,
+            hosts=self.hosts if len(self.hosts) > 1 else None,
             cwd=self.config.rootpath,
         )
         logs = [_read_log(folder / f"{rank}.jsonl") for rank in range(self.size)]
@@ -74,11 +78,11 @@ class RanksItem(pytest.Item):
         return *self.test.reportinfo()[:2], self.name
 
 
-def on_ranks(config, tests, sizes):
-    """Return an item for each of `tests` on each of `sizes` that its marks allow."""
+def on_ranks(config, tests, layouts):
+    """Return an item for each of `tests` on each of `layouts` that its marks allow."""
     return [
-        RanksItem.from_parent(test.parent, name=f"{test.name}[n={b.size}]", test=test, batch=b)
-        for b in [Batch(config, size) for size in sizes]
+        RanksItem.from_parent(test.parent, name=f"{test.name}[{b.label}]", test=test, batch=b)
+        for b in [Batch(config, hosts) for hosts in layouts]
         for test in tests
         if runs_on(test, b.size)
     ]

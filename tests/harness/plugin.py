@@ -6,10 +6,23 @@ from tests.harness import driver
 from tests.harness.rank import Rank
 
 
+def layouts(text):
+    """'3,2+1' is [[3], [2, 1]]: for each run, the number of ranks on each host."""
+    found = [[int(count) for count in word.split("+")] for word in text.strip(", ").split(",")]
+    if min(map(min, found)) < 1:
+        raise ValueError(text)
+    return found
+
+
 def pytest_addoption(parser):
     add = parser.getgroup("mpicoll").addoption
     add("--slow", action="store_true", help="also run the tests marked slow")
-    add("--ranks", default="1,2,3,4,5", help="rank counts for the pytest-mpi tests")
+    add(
+        "--ranks",
+        type=layouts,
+        default="1,2,3,4,5",
+        help="rank counts for the pytest-mpi tests; 2+1 is two loopback hosts",
+    )
     add("--hang-seconds", type=float, default=120, help="cut off a pytest-mpi test after this")
     add("--require-imports", action="store_true", help="fail, not skip, on a missing module")
     add("--rank-reports", help="folder for each rank's outcomes (set by the driver)")
@@ -40,11 +53,11 @@ def pytest_collection_modifyitems(config, items):
     if _is_rank(config):
         _deselect(config, items, lambda item: not item.get_closest_marker("mpi"))
         return
-    sizes = [int(size) for size in config.option.ranks.split(",")]
+    sizes = [sum(hosts) for hosts in config.option.ranks]
     tests = _remove(items, lambda item: item.get_closest_marker("mpi"))
     unfit = [test for test in tests if not any(driver.runs_on(test, size) for size in sizes)]
     config.hook.pytest_deselected(items=unfit)
-    items += driver.on_ranks(config, tests, sizes)
+    items += driver.on_ranks(config, tests, config.option.ranks)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -43,6 +43,7 @@ def test_names_take_any_case_aliases_and_repeats():
         ("bench --backend nccl", "unknown backend 'nccl'; expected one of auto, reference"),
         ("bench --plot out.txt", ".png"),
         ("bench -n 0", "-n"),
+        ("bench -n 10000000", "-n is the number of ranks"),
         ("check --require shm,gpu", "unknown backend 'gpu'"),
         ("check --timeout 0", "not a number above 0"),
         ("check --min-busbw fast", "not a number above 0"),
