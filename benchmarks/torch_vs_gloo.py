@@ -3,7 +3,8 @@
     mpiexec -n 2 python benchmarks/torch_vs_gloo.py [collectives] [others] [ddp] [tensors]
 
 Both backends run in the same processes, in turns; Gloo uses the loopback interface. Each figure
-is the median over the rounds of the slower rank's time. The exit status is 4 if a target is missed.
+is the median, over the rounds, of the slower rank's median call. The exit status is 4 if a target
+is missed.
 """
 
 import argparse
@@ -31,22 +32,23 @@ def race(world, calls, before=None):
     """The seconds of each of `calls`. With `before`, it runs ahead of each call, untimed."""
 
     def measure(call, count):
-        total = 0.0
-        for batch in [1] * count if before else [count]:
+        seconds = []
+        for i in range(count):
             if before:
                 before()
-            world.barrier()
-            world.barrier()
+            if before or i == 0:
+                world.barrier()
+                world.barrier()
             began = perf_counter()
-            for _ in range(batch):
-                call()
-            total += perf_counter() - began
-        return world.allreduce(total, "max") / count
+            call()
+            seconds.append(perf_counter() - began)
+        # The median spares Gloo the calls in which one of its threads waits for a core.
+        return world.allreduce(statistics.median(seconds), "max")
 
     counts = []
     for call in calls:
         measure(call, 3)
-        counts.append(min(int(ROUND_SECONDS / measure(call, 3)) + 1, 2000))
+        counts.append(min(int(ROUND_SECONDS / measure(call, 3)) + 1, 2000) | 1)
     rounds = [[measure(*each) for each in zip(calls, counts, strict=True)] for _ in range(ROUNDS)]
     return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 

@@ -17,6 +17,7 @@ _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _NOT_IN_NUMPY = (BFLOAT16, *(np.dtype(getattr(ml_dtypes, f"float8_{name}")) for name in _FLOAT8))
 _CARRIERS: dict[int, DType] = {1: np.dtype(np.int8), 2: np.dtype(np.int16)}
 """By item size, what such a dtype is passed as to a framework that only takes NumPy's own."""
+_MOST_PEEKED = 1024
 
 
 class _Memory(ctypes.c_ubyte * (1 << 47)):  # type: ignore[misc]
@@ -48,6 +49,10 @@ class Framework:
     def view(self, tensor: Any) -> np.ndarray:
         """A host tensor's own memory as an array. Any other tensor is refused."""
         raise NotImplementedError
+
+    def peek(self, tensor: Any) -> np.ndarray:
+        """As `view`, for the fast path: valid only while the caller holds `tensor`."""
+        return self.view(tensor)
 
     def wrap(self, array: np.ndarray) -> Any:
         """A new result as a tensor of this framework, or as it is if that lacks its dtype."""
@@ -100,7 +105,8 @@ class Torch(_Mutable):
     def __init__(self) -> None:
         super().__init__()
         torch = self.module
-        self._from_numpy = torch.from_numpy
+        self._from_numpy, self._from_buffer = torch.from_numpy, torch.frombuffer
+        self._peeked: dict[tuple[int, Any, Any], np.ndarray] = {}
         self._increment_version = torch._C._increment_version
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
         self._real = {theirs: ours for theirs, ours in self.ours.items() if ours.kind != "c"}
@@ -121,6 +127,26 @@ class Torch(_Mutable):
         if tensor.grad_fn is None and (array := self.plain(tensor, False)) is not None:
             return array
         return self.memory_of(self.check(tensor))
+
+    def peek(self, tensor: Any) -> np.ndarray:
+        # Making an array costs more than all the checks, and the same addresses keep coming.
+        if not (
+            type(tensor) in self._plain_types
+            and tensor.grad_fn is None
+            and tensor.is_cpu
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+        ):
+            return self.view(tensor)
+        key = (tensor.data_ptr(), tensor.shape, tensor.dtype)
+        if (array := self._peeked.get(key)) is None:
+            address, shape, dtype = key
+            if not address or dtype not in self._real:
+                return self.view(tensor)
+            if len(self._peeked) >= _MOST_PEEKED:
+                self._peeked.clear()
+            array = self._peeked[key] = np.ndarray(shape, self._real[dtype], _memory_at(address))
+        return array
 
     def plain(self, tensor: Any, flat: bool = True) -> np.ndarray | None:
         """The memory of an ordinary contiguous tensor, or None for any other."""
@@ -158,6 +184,8 @@ class Torch(_Mutable):
             return self._from_numpy(array)
         if (dtype := self.theirs.get(array.dtype)) is None:
             return array
+        if array.ndim == 1 and len(array):
+            return self._from_buffer(array, dtype=dtype)
         return self._from_numpy(array.view(_CARRIERS[array.itemsize])).view(dtype)
 
     def will_write(self, tensor: Any) -> None:

@@ -38,16 +38,16 @@ def replay_viewed(
         result = replay(collective, np.array(x), None, op, root, axis)
         return result if result is MISS or result is None else float(result)
     try:
-        source = x if sender is None else sender.view(x)
+        source = x if sender is None else sender.peek(x)
         target = source if out is x else out
         if receiver is not None:
             if out is None:
                 if like is not None:
-                    receiver.view(like)
+                    receiver.peek(like)
             elif not receiver.mutable:
                 return MISS
             elif out is not x:
-                target = receiver.view(out)
+                target = receiver.peek(out)
     except Exception:
         return MISS
     result = replay(collective, source, None if out is None else target, op, root, axis)
@@ -63,16 +63,23 @@ def exchange_viewed(
     exchange: Callable[..., Any], x: Any, dest: Any, source: Any, tag: Any, out: Any, like: Any
 ) -> Any:
     """Replay a send, a receive or both on tensors. May also return SENT."""
-    sent, target, example = _viewed(x), _viewed(out), _viewed(like)
-    if like is not None and example is like:
-        return MISS
-    if sent is x and target is out and like is None:
-        return MISS
+    sender = known.get(type(x))
     model = out if out is not None else like if like is not None or dest is None else x
     receiver = known.get(type(model))
+    if receiver is None and (sender is None or like is not None):
+        return MISS
+    try:
+        sent = x if sender is None else sender.peek(x)
+        target = out
+        if receiver is not None and model is not x:
+            target = receiver.peek(model)
+        elif out is x:
+            target = sent
+    except Exception:
+        return MISS
     if receiver is not None and out is not None and not receiver.mutable:
         return MISS
-    result = exchange(sent, dest, tag, target, source)
+    result = exchange(sent, dest, tag, None if out is None else target, source)
     if receiver is None or type(result) is not np.ndarray:
         return result
     if out is None:
@@ -100,13 +107,3 @@ def run(
         if result is not MISS:
             return result
     return engine.collective(collective, x, out, Options(op, root, axis), like)
-
-
-def _viewed(value: Any) -> Any:
-    """The view of a host tensor, and anything else as it is."""
-    if (framework := known.get(type(value))) is None:
-        return value
-    try:
-        return framework.view(value)
-    except Exception:
-        return value
