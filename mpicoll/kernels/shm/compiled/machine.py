@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
@@ -16,7 +16,8 @@ _MXCSR_DEFAULT, _MXCSR_CONTROLS = 0x1F80, 0xFFC0
 _CLOCK_MONOTONIC = 1
 _ARM_YIELD = 1
 
-Builder = ir.IRBuilder
+Builder: TypeAlias = Any
+"""An llvmlite.ir.IRBuilder."""
 
 
 def pointer(b: Builder, address: Any, kind: Any = I64) -> Any:
