@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from mpicoll import launch, lifecycle, runtime
-from mpicoll.errors import MpicollError, UnavailableError
+from mpicoll.errors import MpicollError, UnavailableError, name_ranks
 from mpicoll.kernels import registry
 from mpicoll.settings import Settings
 
@@ -48,7 +48,7 @@ class RankCommand(click.Command):
         super().__init__(*args, **kwargs)
         self.params[:0] = [
             click.Option(
-                ["-n", "--ranks"],
+                ["-n", "-np", "--ranks"],
                 type=click.IntRange(1),
                 metavar="N",
                 help="Start N ranks. Leave it out under mpirun or srun.",
@@ -173,6 +173,12 @@ def echo(text: str = "", *, err: bool = False) -> None:
 def echo_json(report: Mapping[str, Any]) -> None:
     """Print `report` on rank 0, with the schema's version."""
     echo(json.dumps({"schema_version": SCHEMA_VERSION, **report}, indent=2))
+
+
+def describe_world(hosts: Sequence[str]) -> str:
+    """Say which ranks are where, and point out a world of one, which is seldom meant."""
+    hint = "; for more ranks, give -n or use mpirun" if len(hosts) == 1 else ""
+    return name_ranks(range(len(hosts)), hosts) + hint
 
 
 def format_table(rows: Sequence[Sequence[object]]) -> str:

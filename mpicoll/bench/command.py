@@ -21,13 +21,14 @@ from ..commandline import (
     RankCommand,
     Sizes,
     check_backend,
+    describe_world,
     echo,
     echo_json,
     format_size,
     json_option,
 )
 from ..communicator import Communicator
-from ..errors import UnavailableError, name_ranks
+from ..errors import UnavailableError
 from ..kernels.registry import AUTO
 from ..settings import Settings
 from . import report
@@ -150,7 +151,7 @@ def command(
         if plot_path:
             _check_plot_fits(comm, plot_path, len(series) * len(selection["modes"]))
         with Suite(comm, pacer, method, peers) as suite:
-            say(f"# {title}: {name_ranks(range(comm.size), comm.hosts)}")
+            say(f"# {title}: {describe_world(comm.hosts)}")
             for rows in series:
                 say(f"#\n# {rows[0][0].op.name}\n{table.heading()}")
                 for cases in rows:

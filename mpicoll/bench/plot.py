@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from ..commandline import format_size
 
@@ -36,6 +37,7 @@ def draw(path: Path, title: str, panels: Mapping[str, Curves]) -> None:
         for chart in latency, bandwidth:
             chart.set_xscale("log", base=2)
             chart.set(title=work, xlabel="size")
+            chart.xaxis.set_major_locator(LogLocator(base=2, numticks=7))
             chart.xaxis.set_major_formatter(lambda size, _: format_size(size))
             chart.grid(alpha=0.3)
     figure.savefig(path, dpi=100)

@@ -15,6 +15,7 @@ from ..commandline import (
     RankCommand,
     Sizes,
     check_backend,
+    describe_world,
     echo,
     echo_json,
     format_size,
@@ -166,7 +167,7 @@ def _check(
         }
         echo_json(report)
         return status
-    echo(f"{launch.library_name()}: {name_ranks(range(world.size), world.hosts)}\n")
+    echo(f"{launch.library_name()}: {describe_world(world.hosts)}\n")
     echo(f"{_values_table(states, outcomes)}\n\n{_speeds_table(timed, size)}\n")
     for line in [*(f"warning: {each}" for each in warnings), *(f"FAILED: {s}" for s in sentences)]:
         echo(line)
