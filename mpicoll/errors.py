@@ -17,7 +17,10 @@ class PeerError(MpicollError):
 
 
 class CollectiveTimeoutError(MpicollError, TimeoutError):
-    """A call made no progress for the ring's timeout. The ring is broken."""
+    """A call made no progress for the ring's timeout, which breaks the ring.
+
+    Also raised, with nothing broken, when the timeout given to `wait` or `wait_any` runs out.
+    """
 
 
 class UnavailableError(MpicollError):

@@ -4,99 +4,116 @@ MPI_Finalize waits for every rank, so after an error it would turn the report in
 """
 
 import atexit
+import io
 import os
 import sys
+import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from types import TracebackType
 from typing import NoReturn
 
 from . import runtime
-from .calls import messages, service
-from .errors import MpicollError
+from .calls import courier, service
+from .errors import MpicollError, PeerError
 from .rings import ring
 from .rings.waiting import Backoff
+from .runtime import forks, job, mpi, watchdog
 
-_OUTPUT_DELAY = 0.3
-"""Launchers drop output that is still on its way when the job is aborted."""
 _INTERRUPTED = 130
+_CLEANUP_TIME = 2.0
+"""Seconds that other threads and exit handlers get after an uncaught exception."""
+_OTHERS_TIME = 1.0
+"""Seconds that the other ranks get to report a failure before this one ends the job."""
+_LIVENESS_PERIOD = 0.5
 
-_owner: int | None = None
-"""The process that installed the hooks."""
+_owner = os.getpid()
+"""The process that the hooks are for."""
+_finalize_hook: int | None = None
 _ended = False
+_fatal: BaseException | None = None
+
+
+def refuse_forked_child() -> None:
+    if _owner != os.getpid() and runtime.running_mpi():
+        raise MpicollError("mpicoll cannot be used in a forked child of a rank")
 
 
 def install() -> None:
     """Set the hooks, once MPI is running."""
-    global _owner
-    if _owner is not None:
-        if _owner != os.getpid():
-            raise MpicollError("mpicoll cannot be used in a forked child of a rank")
+    global _finalize_hook
+    if _finalize_hook is not None:
         return
-    _owner = os.getpid()
     MPI = runtime.load_mpi()
     previous = sys.excepthook
 
     def on_exception(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        fatal = _is_fatal()
-        if fatal:
-            _say(f"uncaught {kind.__name__}")
-        try:
+        if _uncaught() is not error:
             previous(kind, error, trace)
-        finally:
-            if fatal:
-                abort(_INTERRUPTED if issubclass(kind, KeyboardInterrupt) else 1)
+        elif previous is sys.__excepthook__:
+            with redirect_stderr(io.StringIO()) as shown:
+                previous(kind, error, trace)
+            _give_up(error, shown.getvalue())
+        else:
+            try:
+                previous(kind, error, trace)
+            finally:
+                _give_up(error)
 
     sys.excepthook = on_exception
-    os.register_at_fork(after_in_child=_disable_rings)
     # MPI deletes COMM_SELF's attributes first thing in MPI_Finalize, whoever calls it.
-    keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: _wind_down())
-    MPI.COMM_SELF.Set_attr(keyval, True)
-    atexit.register(_drop_finalize_hook, keyval)
+    _finalize_hook = MPI.Comm.Create_keyval(delete_fn=lambda *_: _wind_down())
+    MPI.COMM_SELF.Set_attr(_finalize_hook, True)
 
 
 def abort(code: int) -> NoReturn:
     """End every rank of the job."""
-    for output in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            output.flush()
-    MPI = runtime.load_mpi()
-    if _owner == os.getpid() and not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1:
-        time.sleep(_OUTPUT_DELAY)
+    watchdog.flush_output()
+    MPI = runtime.running_mpi()
+    if _owner == os.getpid() and MPI and MPI.COMM_WORLD.size > 1:
+        time.sleep(watchdog.OUTPUT_DELAY)
         MPI.COMM_WORLD.Abort(code)
     os._exit(code)
 
 
-def _is_fatal() -> bool:
-    """Whether an uncaught exception here would leave other ranks waiting."""
-    if _owner != os.getpid() or sys.flags.inspect or hasattr(sys, "ps1"):
-        return False
-    MPI = runtime.load_mpi()
-    return not MPI.Is_finalized() and MPI.COMM_WORLD.size > 1
+def _uncaught() -> BaseException | None:
+    """The exception that is ending this process, if that would leave other ranks waiting."""
+    error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
+    # Test runners and consoles also set these names, but catch the exception further down.
+    if trace is None or trace.tb_frame.f_back is not None or _owner != os.getpid():
+        return None
+    if sys.flags.inspect or hasattr(sys, "ps1"):
+        return None
+    if (MPI := runtime.running_mpi()) is not None:
+        return error if MPI.COMM_WORLD.size > 1 else None
+    unstarted = "mpi4py.MPI" not in sys.modules or not runtime.load_mpi().Is_initialized()
+    return error if unstarted and job.is_hydra_rank() else None
 
 
-def _say(text: str) -> None:
-    MPI = runtime.load_mpi()
-    where = f"rank {MPI.COMM_WORLD.rank} on {MPI.Get_processor_name()}"
-    sys.stderr.write(f"mpicoll: {where} ends the job: {text}\n")
+def _give_up(error: BaseException, shown: str = "") -> None:
+    """Announce an uncaught exception, and end the job soon whatever holds up the exit."""
+    global _fatal
+    if _fatal is None:
+        _fatal = error
+        watchdog.flush_output()
+        _announce(f"uncaught {type(error).__name__}\n{shown}".rstrip())
+        timer = threading.Timer(_CLEANUP_TIME, _abort_for, [error])
+        timer.daemon = True
+        with suppress(RuntimeError):  # Late in Python's exit no thread can start.
+            timer.start()
 
 
-def _disable_rings() -> None:
-    for each in service.open_services:
-        each.stream.forked = True
-        each.ring.disable(MpicollError, "this process is a forked child of the rank that made it")
+def _abort_for(error: BaseException) -> NoReturn:
+    abort(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
 
 
-def _drop_finalize_hook(keyval: int) -> None:
-    # mpi4py's own finaliser runs after the interpreter has gone, too late for a Python hook.
-    global _ended
-    if _owner == os.getpid() and not runtime.load_mpi().Is_finalized():
-        ended, _ended = _ended, True
-        runtime.load_mpi().COMM_SELF.Delete_attr(keyval)
-        _ended = ended
+def _announce(text: str) -> None:
+    MPI = runtime.running_mpi()
+    who = f"rank {MPI.COMM_WORLD.rank} on {MPI.Get_processor_name()}" if MPI else job.whoami()
+    watchdog.say(f"{who} ends the job: {text}")
 
 
 def _wind_down() -> None:
@@ -107,36 +124,83 @@ def _wind_down() -> None:
     _ended = True
     try:
         services = list(service.open_services)
-        if not _doom(services):
-            service.close(services)
-            messages.stop_courier()
+        if not any([each.ring.broken for each in services]):
+            service.close(services, at_exit=True)
         for each in services:
-            each.stream.raise_unseen()
-        backoff = Backoff()
-        while ring.listening and not ring.doomed:
-            backoff.idle("exit")
+            if ring.doomed or each in service.open_services:
+                each.ring.leave()
+            else:
+                each.stream.raise_unseen()
+        _await_others()
     except BaseException as error:
-        _say(f"{type(error).__name__} at exit")
-        traceback.print_exc()
-        abort(1)
+        _announce(f"{type(error).__name__} at exit\n{traceback.format_exc().rstrip()}")
+        _abort_for(error)
     if ring.doomed:
-        _say(ring.doomed[0])
+        _announce(ring.doomed[0])
         abort(1)
+    courier.stop_courier()
 
 
-def _doom(services: list[service.Service]) -> bool:
-    return any(each.ring.broken for each in services) or bool(ring.doomed)
+def _await_others() -> None:
+    """With no time limit while all is well, as ranks may finish hours apart."""
+    backoff, check_at = Backoff(), _LIVENESS_PERIOD
+    while not ring.doomed and not all(_is_quiet(family) for family in tuple(ring.listening)):
+        backoff.idle("exit")
+        if backoff.waited >= check_at:
+            check_at = backoff.waited + _LIVENESS_PERIOD
+            for each in ring.listening_rings():
+                if dead := each.dead(each.others):
+                    raise PeerError(f"{each.name(*dead)} died (its process is gone)")
+    backoff.restart()
+    while ring.doomed and backoff.waited < _OTHERS_TIME:
+        backoff.idle("exit")
+        if not any(each.staying for each in ring.listening_rings()):
+            return
 
 
-@atexit.register
+def _is_quiet(family: ring.Family) -> bool:
+    return not ring.listening.get(family) and family.flush()
+
+
+def _after_fork() -> None:
+    global _owner
+    if runtime.running_mpi() is None and _finalize_hook is None:
+        _owner = os.getpid()  # MPI has not started, so this process may yet be the rank.
+    for each in service.open_services:
+        each.stream.forked = True
+        each.ring.disable(MpicollError, "this process is a forked child of the rank that made it")
+
+
+def _before_threads_end() -> None:
+    """For an exception that came before `install`, or went to a hook that replaced ours."""
+    if (error := _uncaught()) is not None:
+        _give_up(error)
+
+
 def _at_exit() -> None:
-    if _owner != os.getpid() or runtime.load_mpi().Is_finalized():
-        return
-    # A hook that replaced ours has shown the exception; test runners also set these names.
-    trace = getattr(sys, "last_traceback", None)
-    if trace is not None and trace.tb_frame.f_back is None and _is_fatal():
-        _say(f"uncaught {type(sys.last_value).__name__}")
-        abort(1)
-    _wind_down()
-    if runtime.started_here:
-        runtime.load_mpi().Finalize()
+    MPI = runtime.running_mpi()
+    if _owner != os.getpid():
+        if MPI and not mpi.started_here:
+            forks.disarm_finalizer(MPI.__file__)
+    elif _fatal is not None:
+        if isinstance(_fatal, PeerError):  # The rank at fault may not have said why yet.
+            time.sleep(_OTHERS_TIME)
+        with suppress(MpicollError):
+            # Hydra lets the others wait for ever for a process that never started MPI.
+            runtime.start_mpi(_CLEANUP_TIME)
+        _abort_for(_fatal)
+    elif MPI:
+        if _finalize_hook is not None:
+            _wind_down()
+            # mpi4py's own finaliser runs after the interpreter has gone, too late for Python.
+            MPI.COMM_SELF.Delete_attr(_finalize_hook)
+        if mpi.started_here:
+            with watchdog.interruptible():
+                MPI.Finalize()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+with suppress(RuntimeError):  # Imported during Python's exit.
+    # What concurrent.futures uses to act before Python joins its threads; atexit runs after.
+    threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]
+atexit.register(_at_exit)

@@ -9,6 +9,7 @@ from .communicator import Communicator, by_id
 from .errors import MpicollError
 from .settings import UNSET, Settings
 
+_starting = threading.Lock()
 _lock = threading.Lock()
 
 
@@ -25,22 +26,21 @@ def init(
     and `fallback` to True. Ring 0 is shared, and stays open until each `init` has had its `close`.
     """
     given = {"backend": backend, "timeout": timeout, "fallback": fallback}
-    MPI = runtime.start_mpi()
-    lifecycle.install()
+
+    def choose() -> Settings:
+        return Settings.from_environment().given(**given)
+
+    lifecycle.refuse_forked_child()
+    with _starting:
+        MPI = runtime.start_mpi(timeout, mpi_comm)
+        lifecycle.install()
     if mpi_comm is not None and not (isinstance(mpi_comm, MPI.Intracomm) and mpi_comm):
         raise TypeError(f"init: mpi_comm must be a live mpi4py intracommunicator, got {mpi_comm!r}")
-
-    def start() -> Communicator:
-        engine = creation.from_mpi(
-            MPI, mpi_comm, lambda: Settings.from_environment().given(**given)
-        )
-        return Communicator(engine)
-
     if mpi_comm is not None:
-        return start()
+        return Communicator(creation.from_mpi(MPI, mpi_comm, choose))
     with _lock:
         if 0 not in by_id:
-            return start()
+            return Communicator(creation.from_mpi(MPI, None, choose))
         world = by_id[0]
         current = world._inherited()
         asked = current.given(**given)

@@ -1,13 +1,12 @@
 """Making rings: from an MPI communicator, or from some or all ranks of another ring."""
 
-import time
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .._version import __version__
 from ..collectives import as_integer, as_rank
 from ..errors import (
-    CollectiveTimeoutError,
     MismatchError,
     PeerError,
     UnavailableError,
@@ -17,17 +16,17 @@ from ..kernels import registry
 from ..kernels.reference import Reference
 from ..rings.family import Family, Member, abandoned
 from ..rings.group import RingGroup
-from ..rings.ring import Ring, doomed, hear_notices, listening
+from ..rings.ring import Ring, doomed, serve
 from ..rings.waiting import Backoff
+from ..runtime.watchdog import Patience
 from ..settings import Settings
 from .engine import Engine
 from .messages import Messages
 from .requests import Request
+from .ring_ids import claim_id, next_id, release_id
 
 _SUBGROUP_TAG = -2
-
-ids_in_use: set[int] = set()
-_next_id = 1
+_UNNUMBERED = -1
 
 
 class _Offer(NamedTuple):
@@ -48,10 +47,11 @@ def from_mpi(MPI: Any, mpi_comm: Any, choose: Callable[[], Settings]) -> Engine:
     except (TypeError, ValueError) as error:
         settings, refusal = Settings(), error
     parent = MPI.COMM_WORLD if mpi_comm is None else mpi_comm
-    family = Family(MPI, _duplicate(parent, settings.timeout))
+    family = Family(MPI, _duplicate(MPI, parent, settings.timeout), settings.timeout)
     port = family.open_port()
     members = [Member(rank, port) for rank in range(parent.size)]
-    return _start(Ring(family, members, 0, settings), refusal, number=mpi_comm is not None)
+    ring = Ring(family, members, 0 if mpi_comm is None else _UNNUMBERED, settings)
+    return _start(ring, refusal, chosen=mpi_comm is None)
 
 
 def split(
@@ -67,7 +67,7 @@ def split(
         engine.reject(name, error)
 
     def gather() -> list[Any]:
-        offer = None if color is None else _offer(parent, ring_id)
+        offer = None if color is None else _Offer(parent.family.open_port(), next_id(), ring_id)
         return engine.group.allgather_object((color, key, offer and tuple(offer)))
 
     everyone = engine.meet(Request(name), gather)
@@ -86,26 +86,35 @@ def subgroup(parent: Ring, messages: Messages, ranks: Any, ring_id: Any) -> Engi
         raise ValueError(f"subgroup: ranks {ranks} name a rank twice")
     if parent.rank not in ranks:
         return None
-    settings = parent.settings.given(timeout=parent.timeout).refreshed()
-    mine = (ranks, tuple(_offer(parent, _check_id(ring_id))))
+    refusal = None
+    try:
+        ring_id = _check_id(ring_id)
+        settings = parent.settings.given(timeout=parent.timeout).refreshed()
+    except (TypeError, ValueError) as error:
+        ring_id, settings, refusal = None, parent.settings, error
+    offer = _Offer(parent.family.open_port(), next_id(), ring_id, str(refusal) if refusal else None)
+    mine = (ranks, tuple(offer))
     sends = [messages.send_object(mine, rank, _SUBGROUP_TAG, own_tag=True) for rank in ranks]
     theirs = [messages.recv_object(rank, _SUBGROUP_TAG, own_tag=True).complete() for rank in ranks]
     for send in sends:
         send.complete()
-    _require_equal("subgroup", "ranks", [each[0] for each in theirs], ranks, parent.hosts)
+    try:
+        if refusal is not None:
+            raise refusal
+        _require_equal("subgroup", "ranks", [each[0] for each in theirs], ranks, parent.hosts)
+    except (TypeError, ValueError, MismatchError):
+        parent.family.release_port(offer.port)
+        raise
     return _join("subgroup", parent, ranks, [_Offer(*each[1]) for each in theirs], settings)
 
 
-def _duplicate(mpi_comm: Any, timeout: float | None) -> Any:
+def _duplicate(MPI: Any, mpi_comm: Any, timeout: float | None) -> Any:
+    who = f"init: rank {mpi_comm.rank} on {MPI.Get_processor_name()}"
+    patience, backoff = Patience(who, "to call mpicoll.init", timeout), Backoff()
     duplicate, request = mpi_comm.Idup()
-    backoff = Backoff()
     try:
         while not request.Test():
-            if timeout is not None and time.monotonic() - backoff.since > timeout:
-                raise CollectiveTimeoutError(
-                    f"init: rank {mpi_comm.rank} has waited {timeout:g} s for the other ranks of "
-                    "the MPI communicator to call mpicoll.init; MPI does not say which is missing"
-                )
+            patience.check()
             backoff.idle("init")
     except BaseException as error:
         abandoned.append((duplicate, request))
@@ -120,67 +129,75 @@ def _check_id(ring_id: Any) -> int | None:
     return None if ring_id is None else int(ring_id)
 
 
-def _offer(parent: Ring, ring_id: int | None) -> _Offer:
-    error = f"ring_id {ring_id} is already in use" if ring_id in ids_in_use else None
-    return _Offer(parent.family.open_port(), _next_id, ring_id, error)
-
-
 def _join(
     name: str, parent: Ring, ranks: list[int], offers: list[_Offer], settings: Settings
 ) -> Engine:
     own = offers[ranks.index(parent.rank)]
     try:
-        if own.error:
-            raise ValueError(f"{name}: {own.error}")
         for rank, offer in zip(ranks, offers, strict=True):
             if offer.error:
                 raise PeerError(f"{name}: on {parent.name(rank)}, {offer.error}")
         _require_equal(name, "ring_id", [each.wanted_id for each in offers], ranks, parent.hosts)
-    except (ValueError, PeerError, MismatchError):
+    except (PeerError, MismatchError):
         parent.family.release_port(own.port)
         raise
     members = [Member(parent.members[r].rank, o.port) for r, o in zip(ranks, offers, strict=True)]
     ring_id = own.wanted_id or max(offer.lowest_id for offer in offers)
-    return _start(Ring(parent.family, members, ring_id, settings))
+    return _start(Ring(parent.family, members, ring_id, settings), chosen=own.wanted_id is not None)
 
 
-def _start(ring: Ring, refusal: Exception | None = None, number: bool = False) -> Engine:
-    """Have the members check each other's settings, and start their backends."""
-    global _next_id
-    for family in tuple(listening):
-        hear_notices(family, "making a ring")
-    group, settings = RingGroup(ring, Reference), ring.settings
-    shared = {
-        "mpicoll version": __version__,
-        "backend (or MPICOLL_BACKEND)": settings.backend,
-        "fallback": settings.fallback,
-        "MPICOLL_CHUNK_BYTES": settings.chunk_bytes,
-    }
+def _start(ring: Ring, refusal: Exception | None = None, *, chosen: bool) -> Engine:
+    """Have the members check each other's settings, settle the id, and start their backends.
+
+    Unless the id was `chosen`, a ring that another thread makes at the same time may take it.
+    """
+    claimed = ring.ring_id != _UNNUMBERED and claim_id(ring.ring_id)
     try:
-        everyone = group.allgather_object(
-            (list(shared.values()), refusal and str(refusal), _next_id)
-        )
-        if refusal is not None:
-            raise refusal
-        for rank, (_, reason, _) in enumerate(everyone):
-            if reason is not None:
-                raise PeerError(f"init: {ring.name(rank)} has bad settings: {reason}")
-        for i, what in enumerate(shared):
-            values = [each[0][i] for each in everyone]
-            _require_equal("a new ring", what, values, range(ring.size), ring.hosts)
-        if number:
-            ring.ring_id = max(each[2] for each in everyone)
-        engine = Engine(group)
+        serve("making a ring")  # Frees what closed rings have left behind.
+        group = RingGroup(ring, Reference)
+        claims = _compare_settings(group, refusal, (claimed, next_id()))
+        while taken := [rank for rank, claim in enumerate(claims) if not claim[0]]:
+            if chosen:
+                kind = PeerError if claimed else ValueError
+                raise kind(f"ring_id {ring.ring_id} is already in use on {ring.name(*taken)}")
+            if claimed:
+                release_id(ring.ring_id)
+            ring.ring_id = max(claim[1] for claim in claims)
+            claimed = claim_id(ring.ring_id)
+            # Should this fail too, a random step keeps the two rings from colliding for ever.
+            step = secrets.randbelow(16) if ring.rank == 0 else 0
+            claims = group.allgather_object((claimed, next_id() + step))
+        return Engine(group)
     except BaseException as error:
+        if claimed:
+            release_id(ring.ring_id)
         if not isinstance(
             error, TypeError | ValueError | PeerError | MismatchError | UnavailableError
         ):
             ring.fail(error)
         ring.leave()
         raise
-    ids_in_use.add(ring.ring_id)
-    _next_id = max(_next_id, ring.ring_id + 1)
-    return engine
+
+
+def _compare_settings(group: RingGroup, refusal: Exception | None, rider: Any) -> list[Any]:
+    """Raise on all ranks unless their settings fit. Returns each rank's `rider`."""
+    ring, settings = group.ring, group.ring.settings
+    shared = {
+        "mpicoll version": __version__,
+        "backend (or MPICOLL_BACKEND)": settings.backend,
+        "fallback": settings.fallback,
+        "MPICOLL_CHUNK_BYTES": settings.chunk_bytes,
+    }
+    everyone = group.allgather_object((list(shared.values()), refusal and str(refusal), rider))
+    if refusal is not None:
+        raise refusal
+    for rank, (_, reason, _) in enumerate(everyone):
+        if reason is not None:
+            raise PeerError(f"init: {ring.name(rank)} has bad settings: {reason}")
+    for i, what in enumerate(shared):
+        values = [each[0][i] for each in everyone]
+        _require_equal("a new ring", what, values, range(ring.size), ring.hosts)
+    return [each[2] for each in everyone]
 
 
 def _require_equal(

@@ -1,7 +1,6 @@
 """Sending and receiving arrays and objects, with their shape and dtype."""
 
 import pickle
-import threading
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,11 +10,11 @@ import numpy as np
 from .. import arrays, dtypes
 from ..arrays import ARRAY, Operand
 from ..collectives import Shape, as_integer, as_rank
-from ..errors import MismatchError, MpicollError
+from ..errors import MismatchError
 from ..kernels.channel import Shortcuts
 from ..rings.mailbox import ANY, Envelope, Pending, Receive
-from ..rings.waiting import Backoff, MessageWait
-from ..streams import Stream, Work, Worker
+from ..rings.waiting import MessageWait
+from ..streams import Stream
 
 LARGEST_TAG = (1 << 63) - 1
 _OBJECT = -1
@@ -82,77 +81,6 @@ class Exchange:
             self.stream.ring.fail(error)
             raise
         return self.result()
-
-
-class MessageWork(Work[Any]):
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange.stream)
-        self._exchange: Exchange | None = exchange
-        self._lock = threading.RLock()
-        self._stream.messages[self] = None
-        self._advance()
-        if not self._finished and self._stream.threaded:
-            _in_flight[self] = None
-            _courier.wake()
-
-    @property
-    def is_unanswered(self) -> bool:
-        """Whether all that it waits for is a message that has not begun to arrive."""
-        parts = [] if self._exchange is None else self._exchange.pending
-        return all(part.done or (isinstance(part, Receive) and not part.matched) for part in parts)
-
-    def cancel(self) -> None:
-        with self._lock:
-            if self._exchange is not None:
-                self._end(None, MpicollError("the ring was closed before the message came"))
-                self._stream.acknowledge(self)
-
-    def _advance(self) -> None:
-        self._stream.check_process()
-        with self._lock:
-            if (exchange := self._exchange) is None:
-                return
-            try:
-                if (wait := exchange.advance()) is not None:
-                    wait.check()
-                    return
-                result = exchange.result()
-            except Exception as error:
-                self._end(None, error)
-            else:
-                self._end(result, None)
-
-    def _complete(self) -> None:
-        backoff = Backoff()
-        while not self.done():
-            backoff.idle("a wait for an asynchronous message")
-
-    def _end(self, result: Any, error: BaseException | None) -> None:
-        self._exchange = None
-        _in_flight.pop(self, None)
-        self._finish(result, error)
-        del self._stream.messages[self]
-
-
-def _deliver() -> None:
-    backoff = Backoff()
-    while works := tuple(_in_flight):
-        newest = works[-1]
-        for work in works:
-            work.done()
-        if _in_flight:
-            backoff.idle("asynchronous messages")
-        if next(reversed(_in_flight), None) is not newest:
-            backoff.restart()
-
-
-_in_flight: dict[MessageWork, None] = {}
-_courier = Worker("mpicoll messages", _deliver)
-
-
-def stop_courier() -> None:
-    """For the end of the process, when no message is under way."""
-    _courier.stop()
 
 
 class Messages:

@@ -1,16 +1,20 @@
 """All that serves one open ring, and closing it."""
 
+import sys
 import time
 
-from ..rings.ring import hear_notices
+from ..errors import MpicollError
+from ..rings.ring import doomed, hear_notices
 from ..rings.waiting import Backoff
 from ..streams import Stream
-from .creation import ids_in_use
+from .courier import MessageWork
 from .engine import Engine
-from .messages import Messages, MessageWork
+from .messages import Messages
+from .ring_ids import release_id
 
-_UNANSWERED_GRACE = 2.0
-"""Seconds for which closing waits for a message that has been asked for and has not begun."""
+_GRACE = 2.0
+"""Seconds that closing waits for a message that has not begun, or for anything after an error."""
+_FLUSH_TIME = 0.1
 
 open_services: dict["Service", None] = {}
 
@@ -30,33 +34,60 @@ class Service:
             work.wait()
         self.stream.raise_unseen()
 
-    def _has_settled(self, waited: float) -> bool:
-        for work in tuple(self.stream.messages):
-            assert isinstance(work, MessageWork)
-            if not work.done() and waited > _UNANSWERED_GRACE and work.is_unanswered:
+    def _has_settled(self, patient: bool, cause: str | None) -> bool:
+        """Whether all asynchronous calls have ended. Once only receives remain, tell the peers."""
+        works = [work for work in tuple(self.stream.messages) if isinstance(work, MessageWork)]
+        for work in works:
+            work._advance()
+        if not self.stream.is_idle:
+            return False
+        if self.stream.messages and all(work.is_unanswered for work in works):
+            self.ring.begin_leaving(cause)
+            for work in () if patient else works:
                 work.cancel()
-        return self.stream.is_idle and not self.stream.messages
+        return not self.stream.messages
 
-    def _release(self) -> None:
+    def _release(self, cause: str | None) -> None:
+        ring = self.ring
         self.stream.drain()
+        self.stream.check_closable()
         self.stream.stop()
-        self.stream.check_unused()
-        del open_services[self]
-        ids_in_use.discard(self.ring.ring_id)
+        if open_services.pop(self, True):  # Another thread has closed it meanwhile.
+            return
+        release_id(ring.ring_id)
+        # No thread may be moving messages while the backend lets go of its memory.
+        ring.stop_messages()
+        was_flushed = ring.family.flush()
         try:
             self.engine.close()
         finally:
-            self.ring.leave()
-            hear_notices(self.ring.family, "close")
+            ring.leave(cause)
+        # This rank may not call MPI again for hours, and the farewell has to leave before then.
+        backoff = Backoff()
+        while was_flushed and not ring.family.flush() and backoff.waited < _FLUSH_TIME:
+            backoff.idle("close")
+        hear_notices(ring.family, "close")
 
 
-def close(services: list[Service]) -> None:
-    """Close each ring as soon as its asynchronous calls have ended."""
+def close(services: list[Service], at_exit: bool = False) -> None:
+    """Close each ring as soon as its asynchronous calls have ended.
+
+    While an exception is on its way out they may never end, so they get little time.
+    """
+    error = sys.exception()
+    cause = None if isinstance(error, SystemExit | GeneratorExit | None) else type(error).__name__
+    grace = 0 if isinstance(error, KeyboardInterrupt) else _GRACE
+    for service in services:
+        service.stream.check_closable()
     backoff = Backoff()
-    while True:
+    while not (at_exit and doomed):
+        in_grace = time.monotonic() - backoff.since <= grace
         for service in services:
-            if service._has_settled(time.monotonic() - backoff.since):
-                service._release()
-        if not (services := [service for service in services if service in open_services]):
+            if service._has_settled(at_exit or in_grace, cause):
+                service._release(cause)
+            elif cause and not in_grace:
+                service.ring.fail(MpicollError(f"{cause} closed the ring with calls unfinished"))
+        services = [service for service in services if service in open_services]
+        if not services or (cause and not in_grace):
             return
         backoff.idle("close")

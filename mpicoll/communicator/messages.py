@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..calls import direct
-from ..calls.messages import MessageWork, Status
+from ..calls.courier import MessageWork
+from ..calls.messages import Status
 from ..kernels.channel import MISS, SENT
 from ..rings.mailbox import ANY
 from .base import Base

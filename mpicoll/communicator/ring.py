@@ -78,7 +78,7 @@ class Communicator(Collectives, PointToPoint):
 
     def enqueue(self, function: Callable[[], T], *arrays: Any) -> Work[T]:
         """Run `function` in order on the ring's stream. It may make blocking calls on the ring."""
-        return self._stream.submit(function)
+        return self._stream.submit(function, nests=True)
 
     def synchronize(self) -> None:
         """Wait for this rank's asynchronous calls, and raise any error that no wait() has."""

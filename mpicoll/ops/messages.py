@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import arrays
-from ..calls.messages import Exchange, MessageWork
+from ..calls.courier import MessageWork
+from ..calls.messages import Exchange
 from ..collectives import UNKNOWN, Shape, as_rank
 from ..communicator import Communicator
 from ..dtypes import DType

@@ -6,11 +6,13 @@ timeout, and their number is not bound by MPI's few thousand contexts.
 
 import pickle
 import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import MpicollError
-from . import processes
+from ..runtime.watchdog import Patience, watched
+from . import processes, threads
 
 NOTICE_TAG = 0
 _CREATE_TAG = 1
@@ -35,17 +37,20 @@ class Member(NamedTuple):
 
 
 class Family:
-    def __init__(self, MPI: Any, mpi: Any) -> None:
+    def __init__(self, MPI: Any, mpi: Any, timeout: float | None) -> None:
         """Take over `mpi`, a fresh duplicate which all ranks are known to have reached."""
         self.MPI = MPI
         self.mpi = mpi
         mpi.Set_errhandler(MPI.ERRORS_RETURN)
         self.rank: int = mpi.rank
         self.threaded: bool = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-        node = mpi.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
-        first_on_host = node.bcast(self.rank)
-        node.Free()
-        everyone = mpi.allgather((MPI.Get_processor_name(), first_on_host, processes.identify()))
+        threads.restricted = not self.threaded
+        host = MPI.Get_processor_name()
+        with watched(Patience(f"init: rank {self.rank} on {host}", "inside MPI", timeout).check):
+            node = mpi.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
+            first_on_host = node.bcast(self.rank)
+            node.Free()
+            everyone = mpi.allgather((host, first_on_host, processes.identify()))
         self.hosts = _name_hosts([(name, first) for name, first, _ in everyone])
         self.processes: list[processes.Process] = [process for *_, process in everyone]
         # Launchers pin ranks, so only the union of the masks tells how many cores they have.
@@ -53,9 +58,10 @@ class Family:
         cores = frozenset().union(*(self.processes[r].cores for r in neighbours))
         self.crowded = len(neighbours) > len(cores)
         self._most_ports = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) // _TAGS_PER_PORT - 1
+        self._timeout = timeout
         self._next_port = 0
         self._free_ports: list[int] = []
-        self._sending: list[tuple[Any, bytes]] = []
+        self._sending: deque[tuple[Any, bytes]] = deque()
         self._status = MPI.Status()
         self.early: list[tuple[int, tuple[Any, ...]]] = []
         self.lock = threading.RLock()
@@ -71,6 +77,7 @@ class Family:
             self._next_port += 1
             return self._next_port - 1
 
+    @threads.uses_mpi
     def release_port(self, port: int) -> None:
         """Allow reuse of `port`, to which nobody sends any more."""
         with self.lock:
@@ -79,12 +86,15 @@ class Family:
                     pass
             self._free_ports.append(port)
 
+    @threads.uses_mpi
     def communicator_of(self, ranks: list[int]) -> Any:
         """A new MPI communicator, for `ranks` that are all about to ask for it."""
         whole = self.mpi.Get_group()
         part = whole.Incl(ranks)
         try:
-            return self.mpi.Create_group(part, _CREATE_TAG)
+            who = f"to_mpi4py: rank {self.rank} on {self.hosts[self.rank]}"
+            with watched(Patience(who, "inside MPI", self._timeout).check):
+                return self.mpi.Create_group(part, _CREATE_TAG)
         finally:
             part.Free()
             whole.Free()
@@ -104,6 +114,7 @@ class Family:
             message.Recv(data)
             return self._status.source, data
 
+    @threads.uses_mpi
     def post(self, rank: int, tag: int, data: bytes) -> None:
         """Send a small message without waiting for it to leave."""
         with self.lock:
@@ -111,10 +122,12 @@ class Family:
             if not request.Test():
                 self._sending.append((request, data))
 
+    @threads.uses_mpi
     def flush(self) -> bool:
         """Whether all that was posted has left."""
         with self.lock:
-            self._sending = [item for item in self._sending if not item[0].Test()]
+            while self._sending and self._sending[0][0].Test():
+                self._sending.popleft()
             return not self._sending
 
     def notify(self, member: Member, *notice: Any) -> None:

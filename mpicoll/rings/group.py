@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from ..backend import Call
 from ..collectives import ALLGATHER, ALLGATHERV, Collective
 from .family import COLLECTIVE, abandoned
 from .ring import Ring
+from .threads import uses_mpi
 from .waiting import Wait
 
 _BYTE = np.dtype(np.uint8)
@@ -41,6 +43,8 @@ class RingGroup:
         self.local_rank = self.hosts[: self.rank].count(self.hosts[self.rank])
         members = [ring.members[rank] for rank in self.ranks]
         self._addresses = [(member.rank, member.tag(COLLECTIVE)) for member in members]
+        test = ring.family.MPI.Request.Testall
+        self._test = test if ring.family.threaded else uses_mpi(test)
         self._records = self._allgather_call([_RECORD_BYTES] * self.size, ALLGATHER)
         self._bootstrap = bootstrap
         self.host = bootstrap(self)
@@ -52,19 +56,30 @@ class RingGroup:
     def transfer(
         self, sends: Iterable[tuple[int, np.ndarray]], receives: Iterable[tuple[int, np.ndarray]]
     ) -> None:
-        family, addresses = self.ring.family, self._addresses
-        mpi, tag, test = family.mpi, addresses[self.rank][1], family.MPI.Request.Testall
         requests: list[Any] = []
         try:
-            for peer, data in receives:
-                requests.append(mpi.Irecv(data.view(_BYTE), addresses[peer][0], tag))
-            for peer, data in sends:
-                requests.append(mpi.Isend(data.view(_BYTE), *addresses[peer]))
-            if not test(requests):
-                self.wait(lambda: test(requests))
-        except BaseException:
+            if not self._begin(requests, sends, receives):
+                self.wait(partial(self._test, requests))
+        except BaseException as error:
             abandoned.append(requests)
+            if isinstance(error, self.ring.family.MPI.Exception):
+                raise self.ring.explain(error) from error
             raise
+
+    @uses_mpi
+    def _begin(
+        self,
+        requests: list[Any],
+        sends: Iterable[tuple[int, np.ndarray]],
+        receives: Iterable[tuple[int, np.ndarray]],
+    ) -> bool:
+        mpi, addresses = self.ring.family.mpi, self._addresses
+        tag = addresses[self.rank][1]
+        for peer, data in receives:
+            requests.append(mpi.Irecv(data.view(_BYTE), addresses[peer][0], tag))
+        for peer, data in sends:
+            requests.append(mpi.Isend(data.view(_BYTE), *addresses[peer]))
+        return bool(self._test(requests))
 
     def wait(self, done: Callable[[], bool]) -> None:
         Wait(self.ring).until(done)

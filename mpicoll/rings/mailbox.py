@@ -1,16 +1,17 @@
 """Matching messages to receives. Nothing here blocks: `progress` moves what it can."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, MutableSequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..errors import MpicollError
+from .matching import ANY, Queue, patterns
 from .state import MAIL
+from .threads import uses_mpi
 
-ANY = -(1 << 30)
-"""As a source or tag: whichever comes. Not -1, which slips in as `rank - 1` on rank 0."""
 DRAIN_LIMIT = 4 << 30
 """The most bytes of messages that a ring holds before their receives are posted."""
 _BOOKKEEPING_BYTES = 512
@@ -52,9 +53,20 @@ class Pending:
         self.tag = tag
         self.done = False
         self.error: Exception | None = None
-        self.steps = 0
-        """Grows with each bit of progress."""
         self.transfer: Transfer | None = None
+        self._watcher: Callable[[], None] | None = None
+
+    def watch(self, watcher: Callable[[], None]) -> None:
+        """Have `watcher` called, perhaps twice and under the mailbox's lock, once this is done."""
+        self._watcher = watcher
+        if self.done:
+            self.finish()
+
+    def finish(self) -> None:
+        self.done, self.transfer = True, None
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher()
 
 
 class Receive(Pending):
@@ -76,29 +88,25 @@ class _Arrival(Pending):
     def __init__(self, peer: int, envelope: Envelope) -> None:
         super().__init__(peer, envelope.tag)
         self.envelope = envelope
+        self.patterns = patterns(peer, envelope.tag)
         self.payload: np.ndarray | None = None
         self.held = 0
         self.receive: Receive | None = None
-
-
-def _fits(receive: Receive, arrival: Pending) -> bool:
-    source, tag = receive.peer, receive.tag
-    # Negative tags are mpicoll's own, and never match ANY.
-    return source in (ANY, arrival.peer) and (
-        arrival.tag >= 0 if tag == ANY else tag == arrival.tag
-    )
 
 
 class Mailbox:
     def __init__(self, rank: int, routes: list[Link], state: MutableSequence[int]) -> None:
         self._rank = rank
         self._state = state
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._inside = False
         self._outgoing: dict[int, deque[Pending]] = {}
-        self._posted: list[Receive] = []
-        self._unclaimed: deque[_Arrival] = deque()
+        self._posted: Queue[Receive] = Queue()
+        self._unclaimed: Queue[_Arrival] = Queue()
         self._arriving: list[_Arrival] = []
         self._held = 0
+        self._steps_out: Counter[int] = Counter()
+        self._steps_in: Counter[int] = Counter()
         self._shut = False
         self.route(routes)
 
@@ -109,17 +117,24 @@ class Mailbox:
 
     def __enter__(self) -> None:
         self._lock.acquire()
-        self._state[MAIL] = 1
+        if self._inside:
+            self._lock.release()
+            raise MpicollError("a signal handler used mpicoll while its thread was in mpicoll")
+        self._inside, self._state[MAIL] = True, 1
 
     def __exit__(self, *exception: object) -> None:
-        busy = self._outgoing or self._posted or self._unclaimed or self._arriving or self._shut
-        self._state[MAIL] = 1 if busy else 0
+        waiting = self._posted.filed or self._unclaimed.filed
+        self._state[MAIL] = 1 if waiting or self._outgoing or self._arriving or self._shut else 0
+        self._inside = False
         self._lock.release()
 
+    @uses_mpi
     def send(self, peer: int, envelope: Envelope, payload: np.ndarray) -> Pending:
         send = Pending(peer, envelope.tag)
         with self:
-            if peer == self._rank:
+            if self._shut:
+                pass  # Whoever waits for it learns why.
+            elif peer == self._rank:
                 arrival = _Arrival(peer, envelope)
                 arrival.payload, arrival.done, send.done = payload.copy(), True, True
                 self._admit(arrival)
@@ -131,22 +146,30 @@ class Mailbox:
 
     def receive(self, receive: Receive) -> None:
         with self:
-            arrival = next((a for a in self._unclaimed if _fits(receive, a)), None)
-            if arrival is None:
-                self._posted.append(receive)
+            wanted = ((receive.peer, receive.tag),)
+            if (arrival := self._unclaimed.oldest(wanted)) is None:
+                self._posted.add(receive, wanted)
             elif self._pair(receive, arrival):
-                self._unclaimed.remove(arrival)
+                self._unclaimed.remove(arrival, arrival.patterns)
+
+    def steps(self, pending: Pending) -> int:
+        """A count that grows while `pending`, or a message that it is behind, gets further."""
+        counts = self._steps_in if isinstance(pending, Receive) else self._steps_out
+        return counts.get(pending.peer, 0)
 
     @property
     def is_full(self) -> bool:
         """Whether a message is stuck behind the drain limit."""
         return any(not self._has_room(a) for a in self._arriving if a.payload is None)
 
+    @uses_mpi
     def progress(self, drain: bool) -> bool:
         """Whether anything moved. With `drain`, also take in large messages nobody asked for."""
-        if self._shut:
+        if self._shut:  # Its lock may be lost, to Ctrl-C or to a fork.
             return False
         with self:
+            if self._shut:
+                return False
             moved = False
             for peer in list(self._outgoing):
                 moved |= self._push(peer)
@@ -164,24 +187,31 @@ class Mailbox:
         """Stop for good. Returns what holds the memory of unfinished transfers."""
         self._shut = True
         self._state[MAIL] = 1
-        self._unclaimed = deque()
         return (self._outgoing, self._arriving) if self._outgoing or self._arriving else None
 
+    def stop(self) -> object:
+        """`shut`, once no other thread is in here, and let go of the messages nobody took."""
+        with self:
+            self._unclaimed = Queue()
+            return self.shut()
+
     def _admit(self, arrival: _Arrival) -> None:
-        while receive := next((r for r in self._posted if _fits(r, arrival)), None):
-            self._posted.remove(receive)
+        while receive := self._posted.oldest(arrival.patterns):
+            self._posted.remove(receive, ((receive.peer, receive.tag),))
             if self._pair(receive, arrival):
                 return
-        self._unclaimed.append(arrival)
+        self._unclaimed.add(arrival, arrival.patterns)
 
     def _pair(self, receive: Receive, arrival: _Arrival) -> bool:
         if receive.accept is None:
-            receive.peer, receive.tag, receive.done = arrival.peer, arrival.tag, True
+            receive.peer, receive.tag = arrival.peer, arrival.tag
+            receive.finish()
             return False
         try:
             receive.payload = receive.accept(arrival.peer, arrival.envelope)
         except Exception as error:
-            receive.error, receive.done = error, True
+            receive.error = error
+            receive.finish()
             return False
         receive.peer, receive.matched, arrival.receive = arrival.peer, True, receive
         receive.layout = arrival.envelope.layout
@@ -195,7 +225,7 @@ class Mailbox:
             receive.payload = arrival.payload
         elif receive.payload is not arrival.payload:
             receive.payload[:] = arrival.payload
-        receive.done = True
+        receive.finish()
 
     def _has_room(self, arrival: _Arrival) -> bool:
         return self._held + arrival.envelope.nbytes <= DRAIN_LIMIT
@@ -212,8 +242,9 @@ class Mailbox:
             arrival.payload = np.empty(nbytes, np.uint8) if wanted is None else wanted
             arrival.transfer = self.routes[arrival.peer].fetch(arrival.peer, arrival.payload)
         moved = _step(arrival)
-        if receive is not None:
-            receive.steps = arrival.steps
+        if moved and (receive is not None or not arrival.done):
+            self._steps_in[arrival.peer] += 1
+            self._steps_in[ANY] += 1
         if arrival.done:
             self._arriving.remove(arrival)
             if receive is not None:
@@ -224,8 +255,8 @@ class Mailbox:
         queue, moved = self._outgoing[peer], False
         while queue:
             moved |= _step(queue[0])
+            self._steps_out[peer] += moved
             if not queue[0].done:
-                queue[-1].steps += moved
                 return moved
             queue.popleft()
         del self._outgoing[peer]
@@ -236,6 +267,5 @@ def _step(pending: Pending) -> bool:
     assert pending.transfer is not None
     moved = next(pending.transfer, None)
     if moved is None:
-        pending.done, pending.transfer = True, None
-    pending.steps += moved is not False
+        pending.finish()
     return moved is not False

@@ -1,11 +1,13 @@
 """Recognising a process, and seeing that it has died, through Linux's /proc."""
 
 import os
-from functools import cache
+import time
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 _STATE, _START_TIME = 0, 19
+_FRESH_FOR = 0.1
 
 
 class Process(NamedTuple):
@@ -27,16 +29,20 @@ class Process(NamedTuple):
         """False also where that cannot be seen from here."""
         if not self.is_visible() or self.started is None:
             return False
-        try:
-            os.kill(self.pid, 0)
-        except ProcessLookupError:
-            return True
-        except PermissionError:
-            return False
-        status = _status(self.pid)
-        return status is not None and (
-            status[_STATE] in b"ZX" or status[_START_TIME] != self.started
-        )
+        return _has_died(self.pid, self.started, time.monotonic() // _FRESH_FOR)
+
+
+@lru_cache(maxsize=1024)
+def _has_died(pid: int, started: bytes, moment: float) -> bool:
+    """Cached for a moment, as thousands of pending messages may each ask."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        return False
+    status = _status(pid)
+    return status is not None and (status[_STATE] in b"ZX" or status[_START_TIME] != started)
 
 
 def identify() -> Process:

@@ -1,31 +1,42 @@
 """One ring's members and health: who has left, and whether it is broken."""
 
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..errors import CollectiveTimeoutError, MpicollError, PeerError, name_ranks
 from ..settings import Settings
-from . import mpi_link, state
+from . import mpi_link, state, threads
 from .family import Family, Member, abandoned
 from .mailbox import Mailbox
 
+IDLE_SHARE = 0.015
+"""How much of a core each chore of a waiting rank may take, however much there is to do."""
+_FEW_RINGS = 16
 _LEFT, _BROKE, _ASK, _ANSWER = range(4)
 
 listening: dict[Family, dict[int, "Ring"]] = {}
 """By port, the rings that are open here or to which some member may still send."""
 doomed: list[str] = []
 """Why this process cannot end through MPI_Finalize, which would wait for every rank."""
+_next_round = 0.0
 
 
 class Farewell(NamedTuple):
     calls: int
     sent: int
+    receiving: bool
+    """Whether the rank still has receives posted. If so, a last farewell follows."""
+    cause: str | None
+    """The kind of exception that made it leave."""
 
 
 class Answer(NamedTuple):
     calls: int
     activity: str
+    heard: float
 
 
 class Ring:
@@ -49,6 +60,10 @@ class Ring:
         self.left: dict[int, Farewell] = {}
         self.answers: dict[int, Answer] = {}
         self.closed = False
+        self.leaving = False
+        """Whether the others have been told that this rank makes no more calls."""
+        self.reported = False
+        """Whether a call has raised because the ring is broken."""
         self._failure: tuple[type[MpicollError], str] | None = None
         with family.lock:
             listening.setdefault(family, {})[members[self.rank].port] = self
@@ -84,58 +99,101 @@ class Ring:
         """Raise unless calls can be made."""
         if self.broken and self._failure is not None:
             kind, reason = self._failure
+            self.reported = True
+            if kind is CollectiveTimeoutError and not reason.startswith(self.name(self.rank)):
+                reason += f". The last collectives of this rank: {'; '.join(self.last_calls())}"
             raise kind(f"ring {self.ring_id} is broken: {reason}")
         if self.closed:
             raise MpicollError(f"ring {self.ring_id} is closed")
 
     def fail(self, error: BaseException) -> None:
         """Break the ring on all ranks, because `error` ended a call here."""
-        if self._failure is not None or self.closed:
+        if self._failure is not None or self.leaving:
             return
         reason = f"{self.name(self.rank)} gave up with {error.__class__.__name__}"
         reason += f": {error}" if str(error) else ""
-        shared = CollectiveTimeoutError if isinstance(error, CollectiveTimeoutError) else PeerError
         self.disable(type(error) if isinstance(error, MpicollError) else MpicollError, reason)
-        self._tell(self.others, _BROKE, shared, reason)
+        self._tell_failure()
+
+    def dead(self, ranks: Iterable[int]) -> list[int]:
+        """Those of `ranks` whose process can be seen to have ended without leaving."""
+        processes, members = self.family.processes, self.members
+        return [r for r in ranks if r not in self.left and processes[members[r].rank].has_died()]
+
+    def explain(self, error: Exception) -> PeerError:
+        """What to raise for MPI's own `error`, which mostly means that a rank is gone."""
+        found = f"{self.name(*dead)} died" if (dead := self.dead(self.others)) else None
+        return PeerError(f"ring {self.ring_id}: {found or 'MPI failed'} (MPI said: {error})")
 
     def disable(self, kind: type[MpicollError], reason: str) -> None:
         """Make every further call raise, here only."""
         if self._failure is None:
             self._failure = kind, reason
-            doomed.append(f"ring {self.ring_id} is broken: {reason}")
-            self._shut()
+            # A rank that left in good order must not cut short the others' handling of the error.
+            if not self.closed:
+                doomed.append(f"ring {self.ring_id} is broken: {reason}")
+                self._shut(self.mailbox.shut())
 
-    def leave(self) -> None:
+    def stop_messages(self) -> None:
+        """Take the ring off the fast path, and wait until no thread is moving its messages."""
+        if not self.broken:
+            self._shut(self.mailbox.stop())
+
+    def begin_leaving(self, cause: str | None) -> None:
+        """Tell the others that this rank only waits for messages that it has asked for."""
+        if not self.leaving and not self.broken:
+            self.leaving = True
+            self._say_farewell(True, cause)
+
+    def leave(self, cause: str | None = None) -> None:
         """Close the ring here, and tell the others how far this rank got."""
         if self.closed:
             return
-        broken, self.closed = self.broken, True
-        if broken:
-            return
-        self._shut()
-        for peer in self.others:
-            farewell = Farewell(self.state[state.CALLS], self.mailbox.routes[peer].sent(peer))
-            self._tell([peer], _LEFT, farewell)
-        self.mailbox.route([])
-        self._retire()
+        self.stop_messages()
+        self.closed = self.leaving = True
+        self._tell_failure()  # Again, so that nobody takes this rank's leaving for the cause.
+        self._say_farewell(False, cause)
+        if self._failure is None:
+            self.mailbox.route([])
+            self._retire()
+
+    @property
+    def staying(self) -> list[int]:
+        """The other ranks that may still use the ring."""
+        return [rank for rank in self.others if rank not in self.left or self.left[rank].receiving]
 
     def ask(self, ranks: Sequence[int]) -> None:
         """Have those of `ranks` that are waiting somewhere say where, in `answers`."""
-        self.answers = {}
         self._tell(ranks, _ASK)
 
     def hear(self, notice: tuple, activity: object) -> None:
         """Act on a notice that came while this rank was doing `activity`."""
         kind, sender, *content = notice
         if kind == _LEFT:
-            self.left[sender] = content[0]
+            self.left[sender] = Farewell(*content)
             self._retire()
         elif kind == _BROKE:
             self.disable(*content)
         elif kind == _ANSWER:
-            self.answers[sender] = content[0]
+            self.answers[sender] = Answer(content[0], content[1], time.monotonic())
         elif not self.closed:
-            self._tell([sender], _ANSWER, Answer(self.state[state.CALLS], str(activity)))
+            self._tell([sender], _ANSWER, self.state[state.CALLS], str(activity))
+
+    def _say_farewell(self, receiving: bool, cause: str | None) -> None:
+        # Ctrl-C can come between a failed agreement and the comparison that the others wait for.
+        calls = self.state[state.CALLS] - self.state[state.DISAGREED]
+        for peer in self.others:
+            sent = 0 if self._failure else self.mailbox.routes[peer].sent(peer)
+            self._tell([peer], _LEFT, calls, sent, receiving, cause)
+
+    def _tell_failure(self) -> None:
+        if self._failure is not None:
+            kind, reason = self._failure
+            shared = CollectiveTimeoutError if kind is CollectiveTimeoutError else PeerError
+            # MPI may be what has failed, and its error must not hide the first.
+            for rank in self.others:
+                with suppress(self.family.MPI.Exception):
+                    self._tell([rank], _BROKE, shared, reason)
 
     def _tell(self, ranks: Sequence[int], kind: int, *content: object) -> None:
         # Even to those who left: they wait for the last member before they finalise.
@@ -143,34 +201,52 @@ class Ring:
             if kind in (_LEFT, _BROKE) or rank not in self.left:
                 self.family.notify(self.members[rank], kind, self.rank, *content)
 
-    def _shut(self) -> None:
+    def _shut(self, unfinished: object) -> None:
         self.state[state.GATE] += 1
-        if (unfinished := self.mailbox.shut()) is not None:
+        if unfinished is not None:
             abandoned.append(unfinished)
 
+    @threads.uses_mpi
     def _retire(self) -> None:
-        port = self.members[self.rank].port
-        with self.family.lock:
-            rings = listening.get(self.family, {})
-            if self.closed and len(self.left) == len(self.others) and rings.get(port) is self:
-                del rings[port]
-                self.family.release_port(port)
+        if self.closed and self._failure is None and len(self.left) == len(self.others):
+            port = self.members[self.rank].port
+            with self.family.lock:
+                rings = listening.get(self.family, {})
+                if not self.staying and rings.get(port) is self:
+                    del rings[port]
+                    self.family.release_port(port)
+
+
+def listening_rings() -> list[Ring]:
+    return [ring for rings in tuple(listening.values()) for ring in tuple(rings.values())]
 
 
 def serve(activity: object) -> bool:
-    """Hear notices and drain messages on every ring. Returns whether any message moved."""
-    moved = False
-    for family, rings in tuple(listening.items()):
-        hear_notices(family, activity)
-        for ring in tuple(rings.values()):
-            try:
-                moved |= ring.mailbox.progress(drain=True)
-            except BaseException as error:
-                ring.fail(error)
-                raise
+    """Hear notices and drain messages on every ring. Returns whether anything moved."""
+    return not threads.must_hand_over() and _serve(activity)
+
+
+@threads.uses_mpi
+def _serve(activity: object) -> bool:
+    global _next_round
+    moved, began, rings = threads.run_handed(), time.monotonic(), listening_rings()
+    # Of very many rings, those with no message under way are visited only now and then.
+    is_round = len(rings) <= _FEW_RINGS or began >= _next_round
+    if is_round:
+        for family in tuple(listening):
+            hear_notices(family, activity)
+    for ring in rings if is_round else [ring for ring in rings if ring.state[state.MAIL]]:
+        try:
+            moved |= ring.mailbox.progress(True)
+        except BaseException as error:
+            ring.fail(error)
+            raise
+    if is_round and not moved:
+        _next_round = began + (time.monotonic() - began) / IDLE_SHARE
     return moved
 
 
+@threads.uses_mpi
 def hear_notices(family: Family, activity: object) -> None:
     with family.lock:
         if family not in listening:

@@ -1,16 +1,15 @@
 """The one way a rank waits: politely, serving its messages, and never for ever."""
 
 import ctypes
-import sys
 import time
 from collections.abc import Callable, Sequence
 
 from ..errors import CollectiveTimeoutError, PeerError
+from ..runtime import watchdog
 from . import state
 from .mailbox import ANY, DRAIN_LIMIT, Pending, Receive
-from .ring import Ring, serve
+from .ring import IDLE_SHARE, Ring, serve
 
-REPORT_AFTER = 60.0
 _SPIN = 100e-6
 _SLEEP_AFTER = 4e-3
 _LONGEST_SLEEP = 10e-3
@@ -30,9 +29,14 @@ class Backoff:
     def restart(self) -> None:
         self.since = self._active = time.monotonic()
 
-    def idle(self, activity: object) -> None:
-        """Serve all rings once, and give up the core if that moved nothing."""
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self.since
+
+    def idle(self, activity: object, chore: Callable[[], object] = bool) -> None:
+        """Do `chore`, serve all rings once, and give up the core if that moved nothing."""
         began = time.monotonic()
+        chore()
         if serve(activity):
             self._active = began
             return
@@ -41,7 +45,7 @@ class Backoff:
             yield_core()
         else:
             # With very many rings, serving them is itself the cost to keep small.
-            longest = min(max(_LONGEST_SLEEP, 40 * (time.monotonic() - began)), 0.25)
+            longest = min(max(_LONGEST_SLEEP, (time.monotonic() - began) / IDLE_SHARE), 0.25)
             time.sleep(min(quiet / 32, longest))
 
 
@@ -89,8 +93,10 @@ class Wait(Backoff):
         try:
             self.ring.check()
             if gone := self._gone():
+                cause = self.ring.left[gone[0]].cause
+                how = f"closed it during {cause}" if cause else "closed it or exited"
                 raise PeerError(
-                    f"{self}: {self.ring.name(*gone)} left the ring (closed it or exited) while "
+                    f"{self}: {self.ring.name(*gone)} left the ring ({how}) while "
                     f"{self.ring.name(self.ring.rank)} was waiting for it"
                 )
             now = time.monotonic()
@@ -111,52 +117,46 @@ class Wait(Backoff):
         return calls >= self.ring.state[state.CALLS]
 
     def _check_alive(self) -> None:
-        ring = self.ring
-        dead = [
-            rank
-            for rank in self._missing()
-            if rank not in ring.left and ring.family.processes[ring.members[rank].rank].has_died()
-        ]
-        if dead:
-            raise PeerError(f"{self}: {ring.name(*dead)} died (its process is gone)")
+        if dead := self.ring.dead(self._missing()):
+            raise PeerError(f"{self}: {self.ring.name(*dead)} died (its process is gone)")
 
     def _check_time(self, now: float) -> None:
         ring, waited = self.ring, now - self.since
         expired = ring.timeout is not None and waited >= ring.timeout
-        if not expired and (self._reported or waited < REPORT_AFTER):
+        if not expired and (self._reported or waited < watchdog.REPORT_AFTER):
             return
         if self._asked is None:
             self._asked = now
-            ring.ask(self._missing())
+            ring.ask(self._involved())
         elif now - self._asked >= _ANSWER_TIME:
+            blame = self._blame(self._missing()) or self._blame(self._involved())
+            blame = f"waiting for {blame}" if blame else "and no rank is missing"
+            if ring.mailbox.is_full:
+                blame += f"; messages that no recv asks for exceed {DRAIN_LIMIT >> 30} GiB here"
             if expired:
                 raise CollectiveTimeoutError(
                     f"{self}: no progress for {ring.timeout:g} s on {ring.name(ring.rank)}, "
-                    f"{self._blame()}. Its last collectives, oldest first: "
-                    f"{'; '.join(ring.last_calls())}. If the job is only slow, raise "
+                    f"{blame}. Its last collectives, oldest first: "
+                    f"{'; '.join(ring.last_calls()) or 'none'}. If the job is only slow, raise "
                     "comm.timeout or MPICOLL_TIMEOUT"
                 )
             self._asked, self._reported = None, True
-            sys.stderr.write(
-                f"mpicoll: {ring.name(ring.rank)} has been in {self} for {waited:.0f} s, "
-                f"{self._blame()}\n"
-            )
-            sys.stderr.flush()
+            watchdog.say(f"{ring.name(ring.rank)} has been in {self} for {waited:.0f} s, {blame}")
 
-    def _blame(self) -> str:
+    def _involved(self) -> Sequence[int]:
+        """The ranks that may be holding up those that hold this one up."""
+        return self.ring.others
+
+    def _blame(self, suspects: Sequence[int]) -> str:
         ring = self.ring
         by_activity: dict[str, list[int]] = {}
-        for rank in self._missing():
-            if (answer := ring.answers.get(rank)) is None:
+        for rank in suspects:
+            if (answer := ring.answers.get(rank)) is None or answer.heard < (self._asked or 0):
                 if rank not in ring.left:
                     by_activity.setdefault("busy outside mpicoll, or stalled", []).append(rank)
             elif not self._is_here(answer.calls):
                 by_activity.setdefault(f"in {answer.activity}", []).append(rank)
-        culprits = [f"{ring.name(*ranks)} ({activity})" for activity, ranks in by_activity.items()]
-        text = f"waiting for {' and '.join(culprits)}" if culprits else "and no rank is missing"
-        if ring.mailbox.is_full:
-            text += f"; messages that no recv has asked for exceed {DRAIN_LIMIT >> 30} GiB here"
-        return text
+        return " and ".join(f"{ring.name(*ranks)} ({what})" for what, ranks in by_activity.items())
 
 
 class MessageWait(Wait):
@@ -166,7 +166,7 @@ class MessageWait(Wait):
         super().__init__(ring, lambda: ring.others if pending.peer == ANY else [pending.peer])
         self._name = name
         self._pending = pending
-        self._steps = pending.steps
+        self._steps = ring.mailbox.steps(pending)
 
     def __str__(self) -> str:
         peer, tag = ("ANY" if v == ANY else v for v in (self._pending.peer, self._pending.tag))
@@ -176,12 +176,16 @@ class MessageWait(Wait):
         """Move this ring's messages. Returns whether the one waited for is done."""
         pending, mailbox = self._pending, self.ring.mailbox
         try:
-            while not pending.done and mailbox.progress(drain=False):
-                if pending.steps != self._steps:
-                    self._steps = pending.steps
-                    self.restart()
-                else:
+            while not pending.done:
+                mailbox.progress(False)
+                # Another thread may have made the steps.
+                if pending.done or (steps := mailbox.steps(pending)) == self._steps:
                     break
+                self._steps = steps
+                self.restart()
+        except self.ring.family.MPI.Exception as error:
+            self.ring.fail(explained := self.ring.explain(error))
+            raise explained from error
         except BaseException as error:
             self.ring.fail(error)
             raise
@@ -194,13 +198,18 @@ class MessageWait(Wait):
             return []
         if isinstance(pending, Receive):
             routes = ring.mailbox.routes
-            if not all(routes[rank].is_exhausted(rank, ring.left[rank].sent) for rank in awaited):
+            if not routes or not all(routes[r].is_exhausted(r, ring.left[r].sent) for r in awaited):
                 return []
+        elif ring.left[pending.peer].receiving:
+            return []
         # The last of the message may have gone just before the farewell, and MPI may tell of it
         # just after.
         if self.advance() or time.monotonic() - self.since < _ANSWER_TIME:
             return []
         return [] if isinstance(pending, Receive) and pending.matched else list(awaited)
+
+    def _involved(self) -> Sequence[int]:
+        return self._missing()
 
     def _is_here(self, calls: int) -> bool:
         return False

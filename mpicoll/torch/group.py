@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..calls.messages import Exchange, MessageWork
+from ..calls.courier import MessageWork
+from ..calls.messages import Exchange
 from ..communicator import Communicator
 from ..errors import MpicollError
 from ..rings.mailbox import ANY

@@ -49,7 +49,8 @@ class Work(dist.Work):
         if self._future is not None:
             return self._future
         future = torch.futures.Future()
-        # Where no thread may call MPI, this poll is what runs the call.
+        if not (stream := self._call._stream).threaded:
+            stream.drain()  # While C++ waits for the future, no thread could call MPI.
         if self.is_completed() and self.is_success():
             future.set_result(self._tensors)
             self._future = future

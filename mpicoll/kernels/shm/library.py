@@ -22,7 +22,7 @@ import llvmlite.binding as llvm
 
 from ... import dtypes
 from ...errors import UnavailableError
-from ...rings import mailbox, state
+from ...rings import matching, state
 from .kernel_names import Kernel, every_kernel
 
 ENTRY_PREFIX = "mpicoll_entry_"
@@ -93,7 +93,7 @@ def load() -> Library:
 
 def _fingerprint() -> str:
     sources = sorted(Path(__file__).parent.rglob("*.py"))
-    sources += [Path(str(module.__file__)) for module in (dtypes, mailbox, state)]
+    sources += [Path(str(module.__file__)) for module in (dtypes, matching, state)]
     facts = repr((processor(), llvmlite.__version__, sys.version_info[:2], object.__basicsize__))
     content = b"".join([facts.encode(), *(source.read_bytes() for source in sources)])
     return blake2b(content, digest_size=_DIGEST_BYTES).hexdigest()
