@@ -25,6 +25,7 @@ def run_ranks(n, *python_args, timeout=60, env=None, hosts=None, cwd=ROOT):
     command = [mpiexec, *_placement(mpiexec, hosts), "-n", n, sys.executable, *python_args]
     environment = launch.launch_environment(mpiexec)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads slow each start
     return run(command, timeout=timeout, env=environment | (env or {}), cwd=cwd)
 
 

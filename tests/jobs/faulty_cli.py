@@ -33,6 +33,8 @@ elif fault == "stalled":
     spoil("alltoall", lambda out: time.sleep(600))
 elif fault == "slow":
     spoil("allreduce", lambda out: time.sleep(0.1 if out.nbytes == 1 << 20 else 0))
+elif fault == "slow-links":
+    spoil("sendrecv", lambda out: time.sleep(0.3 if out.nbytes == 1 << 18 else 0))
 elif fault == "absent" and os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
     time.sleep(600)
 main(prog_name="mpicoll")

@@ -100,6 +100,14 @@ def test_check_names_the_hosts_and_the_slow_one(run_ranks):
 
 
 @pytest.mark.slow
+def test_check_can_fail_a_host_whose_links_are_all_slow(run_ranks):
+    options = ["--size=256K", "--max-slowdown=10"]
+    job = run_ranks(3, FAULTY, "slow-links", "check", *options, hosts=[1, 1, 1], timeout=120)
+    assert job.returncode == 4, job.stdout + job.stderr
+    assert re.search(r"^FAILED: every link of \S+#3 is slow", job.stdout, re.M), job.stdout
+
+
+@pytest.mark.slow
 def test_check_times_out_on_a_stalled_rank_and_names_its_host(run_ranks):
     job = run_ranks(3, FAULTY, "stalled", "check", "--timeout=5", hosts=[2, 1])
     assert job.returncode == 1
