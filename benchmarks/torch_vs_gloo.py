@@ -12,6 +12,7 @@ import os
 import statistics
 import sys
 from functools import partial
+from itertools import chain, pairwise
 from time import perf_counter
 
 import numpy as np
@@ -25,10 +26,10 @@ from mpicoll.dtypes import BFLOAT16
 KIB, MIB = 1 << 10, 1 << 20
 TARGETS = {8: 20, KIB: 20, 16 * KIB: 20, 64 * KIB: 20, MIB: None, 64 * MIB: 3}
 DDP_TARGET, TENSOR_TARGET = 1.5, 3e-6
-ROUNDS, ROUND_SECONDS = 9, 0.01
+ROUND_SECONDS = 0.01
 
 
-def race(world, calls, before=None):
+def race(world, calls, before=None, rounds=9):
     """The seconds of each of `calls`. With `before`, it runs ahead of each call, untimed."""
 
     def measure(call, count):
@@ -49,8 +50,8 @@ def race(world, calls, before=None):
     for call in calls:
         measure(call, 3)
         counts.append(min(int(ROUND_SECONDS / measure(call, 3)) + 1, 2000) | 1)
-    rounds = [[measure(*each) for each in zip(calls, counts, strict=True)] for _ in range(ROUNDS)]
-    return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+    table = [[measure(*each) for each in zip(calls, counts, strict=True)] for _ in range(rounds)]
+    return [statistics.median(samples) for samples in zip(*table, strict=True)]
 
 
 def versus(label, seconds, target=None):
@@ -88,6 +89,11 @@ def others(world, groups):
             for step in {0: (dist.send, dist.recv), 1: (dist.recv, dist.send)}.get(world.rank, ()):
                 step(x, 1 - world.rank, group)
 
+        def swap(group, x=x, y=y):
+            after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+            for work in (dist.irecv(y, before, group), dist.isend(x, after, group)):
+                work.wait()
+
         cases = {
             "all_reduce async": lambda group, x=x: dist.all_reduce(
                 x, group=group, async_op=True
@@ -100,6 +106,7 @@ def others(world, groups):
             "all_to_all_single": partial(dist.all_to_all_single, y, x),
             "all_to_all_single with splits": partial(dist.all_to_all_single, y, x, rows, rows),
             "send and recv, there and back": roundtrip,
+            "irecv and isend": swap,
         }
         for label, call in cases.items():
             calls = [partial(call, group=each) for each in groups]
@@ -108,17 +115,36 @@ def others(world, groups):
     yield versus("barrier", race(world, [partial(dist.barrier, each) for each in groups]))
 
 
-def ddp(world, groups):
-    """The encoder of the original Transformer: 6 layers of width 512, 19 million parameters."""
+class NeuMF(nn.Module):
+    """Neural collaborative filtering, sized for MovieLens-20M: 32 million parameters."""
 
-    def stepper(group, tokens):
-        torch.manual_seed(0)
-        layer = nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True)
+    COUNTS = (138_493, 26_744)  # users and items
+
+    def __init__(self):
+        super().__init__()
+        self.factors = nn.ModuleList(nn.Embedding(count, 64) for count in self.COUNTS)
+        self.features = nn.ModuleList(nn.Embedding(count, 128) for count in self.COUNTS)
+        layers = [(nn.Linear(*widths), nn.ReLU()) for widths in pairwise((256, 256, 128, 64))]
+        self.tower = nn.Sequential(*chain(*layers))
+        self.score = nn.Linear(128, 1)
+
+    def forward(self, ids):
+        user, item = (table(each) for table, each in zip(self.factors, ids, strict=True))
+        features = [table(each) for table, each in zip(self.features, ids, strict=True)]
+        return self.score(torch.cat([user * item, self.tower(torch.cat(features, 1))], 1))
+
+
+def encoder():
+    """The encoder of the original Transformer: 6 layers of width 512, 19 million parameters."""
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True), 6)
+
+
+def ddp(world, groups):
+    def stepper(make, x, group):
         model = nn.parallel.DistributedDataParallel(
-            nn.TransformerEncoder(layer, 6), process_group=group, gradient_as_bucket_view=True
+            make(), process_group=group, gradient_as_bucket_view=True
         )
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-        x = torch.randn(1, tokens, 512)
 
         def step():
             optimizer.zero_grad()
@@ -127,9 +153,15 @@ def ddp(world, groups):
 
         return step
 
-    for tokens, target in ((8, DDP_TARGET), (128, None)):
-        seconds = race(world, [stepper(group, tokens) for group in groups])
-        yield versus(f"DDP step, Transformer encoder, {tokens} tokens a rank", seconds, target)
+    torch.manual_seed(world.rank)
+    ratings = [torch.randint(count, (1024,)) for count in NeuMF.COUNTS]
+    for label, make, x, target in [
+        ("NeuMF, 1024 ratings", NeuMF, ratings, DDP_TARGET),
+        ("Transformer encoder, 8 tokens", encoder, torch.randn(1, 8, 512), None),
+        ("Transformer encoder, 128 tokens", encoder, torch.randn(1, 128, 512), None),
+    ]:
+        seconds = race(world, [stepper(make, x, group) for group in groups], rounds=21)
+        yield versus(f"DDP step, {label} a rank", seconds, target)
 
 
 def tensors(world, groups):

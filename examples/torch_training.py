@@ -23,8 +23,9 @@ STEPS, SEQUENCES_A_RANK, TOLERANCE = 20, 4, 1e-9
 def make_model():
     torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(WIDTH, 4, 64, 0.0, batch_first=True) for _ in range(2)]
+    head = [nn.Linear(WIDTH, TOKENS), nn.LogSoftmax(-1)]
     # In float64, the order in which gradients are added up hardly shows.
-    return nn.Sequential(nn.Embedding(TOKENS, WIDTH), *layers, nn.Linear(WIDTH, TOKENS)).double()
+    return nn.Sequential(nn.Embedding(TOKENS, WIDTH), *layers, *head).double()
 
 
 def with_ddp(model):
@@ -33,7 +34,7 @@ def with_ddp(model):
 
 def with_fsdp2(model):
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    for layer in model:
+    for layer in model[1:3]:
         fully_shard(layer, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
@@ -45,7 +46,7 @@ def train(model, rows):
     batch_shape = (SEQUENCES_A_RANK * dist.get_world_size(), LENGTH)
     for _ in range(STEPS):
         tokens = torch.randint(TOKENS, batch_shape, generator=random)[rows]
-        loss = nn.functional.cross_entropy(model(tokens).mT, (tokens + 1) % TOKENS)
+        loss = nn.functional.nll_loss(model(tokens).mT, (tokens + 1) % TOKENS)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

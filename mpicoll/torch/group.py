@@ -1,5 +1,7 @@
 """The torch.distributed process group: PyTorch's calling conventions, over one communicator."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -15,12 +17,14 @@ from ..errors import MpicollError
 from ..rings.mailbox import ANY
 from . import transfers
 from .transfers import REDUCTIONS, Job, only, plain
-from .work import ReceiveWork, Work
+from .work import Finished, ReceiveWork, Work
 
 NAME = "mpicoll"
 
 _SUM = dist.ReduceOp.SUM
 _NO_TIME = timedelta()
+_FINISHED = Finished()
+_BLOCKING_SEND, _BLOCKING_RECV = (inspect.unwrap(call).__code__ for call in (dist.send, dist.recv))
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -105,6 +109,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(transfers.gather, opts, _unnested(outputs), *arguments)
 
     def gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
+        """Gather into one tensor on the root."""
         return self._start(transfers.gather_single, opts, [output], output, input, _root(opts))
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None, root: int = 0) -> Any:
@@ -130,12 +135,18 @@ class ProcessGroup(dist.ProcessGroup):
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
-    def send(self, tensors: Any, dst: int, tag: int = 0) -> Work:
+    def send(self, tensors: Any, dst: int, tag: int = 0) -> Any:
         x = transfers.view(only(tensors)).reshape(-1)
+        if _is_waited_for():
+            self.comm.send(x, dst, tag=tag)
+            return _FINISHED
         return Work(self.comm.send(x, dst, tag=tag, async_op=True), tensors)
 
-    def recv(self, tensors: Any, src: int, tag: int = 0) -> Work:
+    def recv(self, tensors: Any, src: int, tag: int = 0) -> Any:
         out = transfers.place(only(tensors))
+        if out.ndim == 1 and src != ANY and _is_waited_for():
+            self.comm.recv(src, tag=tag, out=out)
+            return _FINISHED
         target = out if out.ndim == 1 else np.empty(out.size, out.dtype)
         posted = exchange = self.comm._messages.exchange(None, None, src, tag, target, None)
         if target is not out:
@@ -145,7 +156,7 @@ class ProcessGroup(dist.ProcessGroup):
             )
         return ReceiveWork(MessageWork(exchange), tensors, posted.pending[0])
 
-    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         return self.recv(tensors, ANY, tag)
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -168,18 +179,23 @@ class ProcessGroup(dist.ProcessGroup):
     # PyTorch keeps the rest on a C++ backend object, which a group written in Python cannot have.
 
     def getBackendName(self) -> str:
+        """The backend's name."""
         return NAME
 
     def getGroupName(self) -> str:
+        """What `group_name` gives."""
         return self._name
 
     def setGroupName(self, name: str) -> None:
+        """Take the name that PyTorch registers the group under."""
         self._name = name
 
     def getGroupDesc(self) -> str:
+        """What `group_desc` gives."""
         return self._description
 
     def setGroupDesc(self, description: str) -> None:
+        """Take the `group_desc` of new_group."""
         self._description = description
 
     def get_group_store(self) -> Any:
@@ -207,6 +223,15 @@ class ProcessGroup(dist.ProcessGroup):
             return Work(comm.enqueue(job), list(results))
         job()
         return None
+
+
+def _is_waited_for() -> bool:
+    """Whether isend or irecv was called by dist.send or dist.recv, which wait at once.
+
+    They do not say so, and a blocking message takes a tenth of the time of an asynchronous one.
+    """
+    frame = sys._getframe(2).f_back
+    return frame is not None and (frame.f_code is _BLOCKING_SEND or frame.f_code is _BLOCKING_RECV)
 
 
 def _limited(comm: Communicator, job: Job, seconds: float) -> Job:

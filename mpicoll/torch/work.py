@@ -84,3 +84,10 @@ class ReceiveWork(Work):
         return self._receive.peer
 
     _source_rank = source_rank
+
+
+class Finished(dist.Work):
+    """A call that has been made in full."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
