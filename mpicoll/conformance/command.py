@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
-from ..commandline import ExitStatus, Names, RankCommand, check_backend, echo, json_option
+from ..commandline import ExitStatus, Names, check_backend, echo, json_option
 from ..dtypes import REDUCTIONS
 from .cases import CALLS, DTYPES, Case
 from .catalogue import select
 from .outputs import Outputs
 from .results import DEFAULT_TIMEOUT, Options
 from .suite import BadRequest, Suite
+from .supervisor import SupervisedCommand
 from .text import ProgressBar
 
 _MOST_EXCEPTIONS = 10
@@ -21,7 +22,7 @@ _A_DAY = 86400
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.command(cls=RankCommand)
+@click.command(cls=SupervisedCommand)
 @click.option(
     "--backend",
     default="auto",

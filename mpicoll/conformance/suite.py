@@ -21,10 +21,8 @@ from .compare import Fault
 from .judge import Judge
 from .outputs import Outputs
 from .results import Options, Report, Result
-from .witness import CRASHED, HUNG, Witness
+from .witness import CRASHED, GRACE, HUNG, Witness
 
-_GRACE = 2.0
-"""Seconds for ranks that can still answer to do so, once time is up."""
 _PATHS_BEST_FIRST = ("native", "widened", "staged", "fallback")
 
 
@@ -64,7 +62,10 @@ class Suite:
     def __init__(self, options: Options, outputs: Outputs, known_failures: Path | None) -> None:
         self._options, self._outputs = options, outputs
         mpi_world = runtime.start_mpi().COMM_WORLD
-        self._control = world.init(mpi_world, backend="reference", timeout=options.timeout)
+        try:
+            self._control = world.init(mpi_world, backend="reference", timeout=options.timeout)
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
         self._rings = rings.Rings(self._control, options.backend)
         self._witness: Witness | None = None
         self._stderr = os.dup(2)
@@ -192,7 +193,7 @@ class Suite:
         except (Exception, SystemExit) as error:
             raised = _Raised.of(error, self.rank)
             if raised.timed_out:
-                self._control.timeout = _GRACE
+                self._control.timeout = GRACE
             else:
                 self._rings.abandon_tested()
         try:
@@ -212,7 +213,7 @@ class Suite:
         if self._witness:
             self._witness.begin(result)
         # This timer needs no GIL. It ends the job if no rank is left that could report a hang.
-        limit = self._options.timeout + 3 * _GRACE
+        limit = self._options.timeout + 3 * GRACE
         faulthandler.dump_traceback_later(limit, exit=True, file=self._stderr)
         try:
             work(result)
@@ -239,7 +240,7 @@ class Suite:
             self._witness.conclude(self.report)
         else:
             # Rank 0 ends the job first, unless it is the one that is stuck.
-            time.sleep(2 * _GRACE)
+            time.sleep(2 * GRACE)
             os.write(self._stderr, f"\nmpicoll: {result.name}: {result.faults[0]}\n".encode())
         lifecycle.abort(1)
 

@@ -63,7 +63,8 @@ class Trial:
         self._given = self._argument(self._out)
         x = self._given if self._x is self._out else self._argument(self._x, self._layout(0))
         like = None if on_host or self._given is not None else memory.from_host(np.zeros(1, "u1"))
-        self._wait = start_call(self._setting, self._comm, x, self._given, like)
+        with np.errstate(all="raise"):  # The caller's setting must not matter.
+            self._wait = start_call(self._setting, self._comm, x, self._given, like)
 
     def finish(self) -> Observation:
         """Wait as the caller would, and no longer: what is written later is missed."""
@@ -120,8 +121,8 @@ class Trial:
             assert place is not None
             distance = int(changed.argmax()) - int(place.mask().argmax())
             yield Fault(
-                f"{np.count_nonzero(changed)} guard elements around {name} were overwritten, "
-                f"the first {distance} elements from its start"
+                f"guard bytes around {name} were overwritten, first {distance} elements from "
+                f"its start, {np.count_nonzero(changed) * after.itemsize} bytes at most"
             )
 
     def _places(self) -> tuple[_Place | None, _Place | None]:

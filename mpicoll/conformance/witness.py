@@ -15,7 +15,10 @@ from pathlib import Path
 from .compare import Fault
 from .outputs import Outputs
 from .results import Report, Result
+from .supervisor import print_through_supervisor
 
+GRACE = 2.0
+"""Seconds for ranks that can still answer to do so, once time is up."""
 HUNG = "the backend hung"
 CRASHED = "a rank crashed or was killed"
 _MAIN = (
@@ -54,7 +57,7 @@ class Witness:
     def conclude(self, report: Report | None) -> None:
         """Have the process publish a report that was cut short, and wait for that."""
         if not self._line.closed:
-            with self._line:
+            with self._line, suppress(BrokenPipeError):
                 self._line.send(report)
             self._process.wait()
 
@@ -67,10 +70,12 @@ def follow(descriptor: int) -> None:
     """The witness's own end."""
     line = Connection(descriptor)
     outputs, report = line.recv()
+    print_through_supervisor()
     line.send("ready")
     current, since = None, time.monotonic()
     with suppress(EOFError, OSError):
-        while True:
+        # A hang is reported just before the ranks' own timers end the job.
+        while line.poll(None if current is None else report.options.timeout + 2.5 * GRACE):
             match line.recv():
                 case None:
                     return
@@ -86,7 +91,7 @@ def follow(descriptor: int) -> None:
         current.status, current.seconds = "failed", time.monotonic() - since
         hung = current.seconds >= report.options.timeout
         report.stopped = HUNG if hung else CRASHED
-        current.faults = [Fault(f"{report.stopped} after {current.seconds:.1f} s in it")]
+        current.faults = [Fault(f"{HUNG} for {current.seconds:.0f} s" if hung else CRASHED)]
         report.results.append(current)
     with suppress(OSError):
         os.write(2, b"\n")  # The progress bar's line is still open.

@@ -1,0 +1,1 @@
+"""Plug-in backends with deliberate faults, for testing the conformance suite."""
