@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -68,12 +68,16 @@ class RankCommand(click.Command):
                 ctx.exit(ExitStatus.USAGE)
             raise
 
+    def start_ranks(self, count: int, command: Sequence[str]) -> NoReturn:
+        """Run `command` on `count` ranks, and exit as they do."""
+        launch.exec_ranks(count, command)
+
     def invoke(self, ctx: click.Context) -> None:
         ranks, launched = ctx.params.pop("ranks"), ctx.params.pop("launched")
         try:
             _check_environment()
             if ranks and not launched:
-                _relaunch(ctx, ranks)
+                self.start_ranks(ranks, _rank_command(ctx, ranks))
             status = super().invoke(ctx)
         except UnavailableError as error:
             echo(f"mpicoll: {error}", err=True)
@@ -215,7 +219,8 @@ def _check_environment() -> None:
         raise click.UsageError(f"{where}{error}") from None
 
 
-def _relaunch(ctx: click.Context, ranks: int) -> None:
+def _rank_command(ctx: click.Context, ranks: int) -> list[str]:
+    """What each of `ranks` ranks is to run, if they may be started from here."""
     if launcher := launch.started_by():
         raise click.UsageError(f"-n starts ranks, but {launcher} already has. Leave out -n")
     if ranks * _BYTES_PER_RANK > host_memory():
@@ -226,4 +231,4 @@ def _relaunch(ctx: click.Context, ranks: int) -> None:
     # The ranks import from the working directory only if this process does.
     python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
     words = [str(ctx.info_name), "--launched", *ctx.meta["mpicoll.words"]]
-    launch.exec_ranks(ranks, [*python, "-m", "mpicoll", *words])
+    return [*python, "-m", "mpicoll", *words]
