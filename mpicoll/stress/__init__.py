@@ -1,0 +1,1 @@
+"""`mpicoll stress`: random sequences of calls, with every result checked."""
