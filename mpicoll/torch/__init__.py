@@ -6,7 +6,10 @@ Importing this registers the backend, and starts no MPI:
     torch.distributed.init_process_group("mpicoll", init_method="mpicoll://")
 """
 
-from . import ops
+from .. import ops as _plain_ops
+from .. import streams
+from ..communicator import Communicator
+from . import collectives, eager, ops, store, work
 from .backend import register
 from .collectives import (
     allgather,
@@ -43,3 +46,5 @@ __all__ = [
 ]
 
 register()
+eager.keep(ProcessGroup, work.Work, work.ReceiveWork, store.Store, Communicator, streams.Work)
+eager.keep(collectives._call, ops._call, *(op.function for op in _plain_ops.OPERATORS.values()))

@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 
+import mpicoll
 from tests.ranks.torch_groups import default_group  # noqa: F401
 
 torch = pytest.importorskip("torch")
@@ -18,9 +19,9 @@ def new_model():
     return nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 7)).double()
 
 
-def train(model, rank=0, size=1, prepare=lambda batch: batch):
+def train(model, rank=0, size=1, prepare=lambda batch: batch, method=torch.optim.SGD):
     """Three steps on this rank's part of the batches."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = method(model.parameters(), lr=0.1)
     generator = torch.Generator().manual_seed(1)
     for _ in range(3):
         batch = torch.randn(12, 8, dtype=torch.float64, generator=generator)
@@ -174,3 +175,36 @@ def test_a_sharded_checkpoint_comes_back(world):
         world.barrier()
     whole = {name: value.full_tensor() for name, value in loaded.items()}
     torch.testing.assert_close(whole, dict(new_model().state_dict()))
+
+
+@pytest.mark.slow
+def test_torch_compile(world):
+    def model():  # DDP broadcasts the buffer from inside the compiled call.
+        (built := new_model()).register_buffer("unused", torch.ones(1))
+        return built
+
+    compiled = torch.compile(nn.parallel.DistributedDataParallel(model()), backend="aot_eager")
+    torch.testing.assert_close(train(compiled, world.rank, world.size), train(model()))
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        y = mpicoll.torch.allreduce(x * 2)
+        dist.all_reduce(z := world.allreduce(y.detach() + 1))
+        return y + z
+
+    x, n = torch.ones(2, requires_grad=True), world.size
+    (result := step(x)).sum().backward()
+    assert result.tolist() == [2 * n + (2 * n + 1) * n * n] * 2
+    assert x.grad.tolist() == [2 * n] * 2
+
+
+@pytest.mark.slow
+def test_sharded_optimizer_state(world):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def sharded(parameters, lr):
+        return ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=lr)
+
+    model = nn.parallel.DistributedDataParallel(new_model())
+    trained = train(model, world.rank, world.size, method=sharded)
+    torch.testing.assert_close(trained, train(new_model()))
