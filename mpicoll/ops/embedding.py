@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import dtypes
 from ..collectives import UNKNOWN, Shape
-from . import local
+from . import arithmetic, local
 from .attributes import at_least, fits, naming
 from .declarations import Arguments, Gradient, declare, shape_of
 
@@ -88,5 +88,15 @@ def c_embedding_grad(
     except (TypeError, ValueError) as error:
         raise naming("c_embedding_grad", error) from None
     result = np.zeros(shape, dtype)
-    np.add.at(result, rows, local.on_host(grad).reshape(wanted.size, shape[1])[places])
+    with np.errstate(all="ignore"):
+        terms = local.on_host(grad).reshape(wanted.size, shape[1])
+        terms = arithmetic.widened(terms, dtypes.accumulator(dtype))
+        if dtype in dtypes.HALVES:
+            used, slots = np.unique(rows, return_inverse=True)
+            sums = np.zeros((len(used), shape[1]), terms.dtype)
+            arithmetic.add_rows(sums, slots, terms, places)
+            arithmetic.round_into(rounded := np.empty(sums.shape, dtype), sums)
+            result[used] = rounded
+        else:
+            arithmetic.add_rows(result, rows, terms, places)
     return local.from_host(result, weights)

@@ -1,7 +1,6 @@
 """Softmax and cross entropy over classes that are split between ranks."""
 
 import zlib
-from collections.abc import Iterator
 from math import prod
 from typing import Any
 from weakref import WeakSet
@@ -12,13 +11,11 @@ from .. import dtypes
 from ..collectives import Shape, as_integer
 from ..communicator import Communicator
 from ..errors import MismatchError, name_ranks
-from . import local
+from . import arithmetic, local
 from .attributes import fits, local_ring, naming, ring
 from .declarations import Arguments, Gradient, declare, shape_of
 
 _FORWARD, _BACKWARD = "c_softmax_with_cross_entropy", "c_softmax_with_cross_entropy_grad"
-_BLOCK = 1 << 17
-"""Elements that go through all steps while they are in the cache."""
 
 _unevenly_split: WeakSet[Communicator] = WeakSet()
 """Rings on which ranks have differed in their number of classes. The same on all ranks."""
@@ -73,7 +70,7 @@ def c_softmax_with_cross_entropy(
         x = local.on_host(source).reshape(rows, shape[-1])
         softmax = np.empty(x.shape, dtype)
         with np.errstate(all="ignore"):
-            highest, total = _exponentiate(x, softmax)
+            highest, total = arithmetic.exponentiate(x, softmax)
     except Exception as error:
         comm.reject(_FORWARD, error)
     terms = {
@@ -94,7 +91,7 @@ def c_softmax_with_cross_entropy(
         whole = (everyone[:, 1] * np.exp(everyone[:, 0] - peak)).sum(0)
         losses = (peak - everyone[:, 2:].sum(0)) + np.log(whole)
         loss = (np.where(counted.T, losses, 0).sum(0) / each).astype(dtype)
-        _normalize(x, softmax, highest, np.exp(highest - peak) / whole)
+        arithmetic.normalize(x, softmax, highest, np.exp(highest - peak) / whole)
     return (
         local.from_host(softmax.reshape(shape), source),
         local.from_host(loss.reshape(*shape[:-1], 1), source),
@@ -153,7 +150,7 @@ def c_softmax_with_cross_entropy_grad(
     repeats = 1 if each == 1 else (labels[row] == (column + start)[:, None]).sum(1)
     weight, share = np.broadcast_to(weight, rows), counted.sum(1) / each
     with np.errstate(all="ignore"):
-        _scale(x, result, weight * share)
+        arithmetic.scale(x, result, weight * share)
         at_labels = x[row, column].astype(np.float64) * share[row] - repeats / each
         result[row, column] = at_labels * weight[row]
     result[share == 0] = 0  # Even where the row's softmax is NaN.
@@ -200,38 +197,3 @@ def _owned(
     columns = labels - start
     row, which = np.nonzero(counted & (columns.view(np.uint64) < width))
     return row, which, columns[row, which]
-
-
-def _blocks(x: np.ndarray) -> Iterator[slice]:
-    height = max(1, _BLOCK // max(1, x.shape[1]))
-    return (slice(top, top + height) for top in range(0, len(x), height))
-
-
-def _exponentiate(x: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's highest value and sum of exp(x - highest), whose terms a wide `out` gets."""
-    wide = dtypes.accumulator(out.dtype)
-    highest, total = np.empty(len(x), wide), np.empty(len(x), wide)
-    floor = np.finfo(wide).min  # A shard may be masked out entirely with -inf.
-    for block in _blocks(x):
-        part = x[block].astype(wide, copy=False)
-        place = out[block] if out.dtype == wide else part
-        part.max(1, out=highest[block], initial=floor)
-        np.exp(np.subtract(part, highest[block, None], out=place), out=place)
-        place.sum(1, out=total[block])
-    return highest.astype(np.float64), total
-
-
-def _normalize(x: np.ndarray, out: np.ndarray, highest: np.ndarray, factor: np.ndarray) -> None:
-    if out.dtype not in dtypes.HALVES:
-        _scale(out, out, factor)
-        return
-    shift, factor = highest.astype(np.float32), factor.astype(np.float32)
-    for block in _blocks(x):  # Worked out again, so as to round only once.
-        part = x[block].astype(np.float32)
-        np.exp(np.subtract(part, shift[block, None], out=part), out=part)
-        out[block] = np.multiply(part, factor[block, None], out=part)
-
-
-def _scale(x: np.ndarray, out: np.ndarray, factor: np.ndarray) -> None:
-    wide = dtypes.accumulator(out.dtype)
-    np.multiply(x, factor.astype(wide)[:, None], out=out, dtype=wide, casting="unsafe")

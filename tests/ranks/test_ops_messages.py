@@ -1,0 +1,97 @@
+"""send_v2, recv_v2, partial_send and partial_recv, round a ring."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from mpicoll import MismatchError, ops
+from tests.operator_cases import data
+
+
+@pytest.fixture(params=[True, False], ids=["blocking", "queued"])
+def link(comm, request):
+    """The operators, sending to the next rank and receiving from the one before."""
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+
+    def call(operator, peer, *inputs, **attrs):
+        result = operator(*inputs, peer, comm.ring_id, use_calc_stream=request.param, **attrs)
+        return result if request.param else result.wait()
+
+    return SimpleNamespace(
+        send=partial(call, ops.send_v2, after),
+        recv=partial(call, ops.recv_v2, before),
+        send_part=partial(call, ops.partial_send, after),
+        recv_part=partial(call, ops.partial_recv, before),
+        mine=partial(data, rank=comm.rank),
+        theirs=partial(data, rank=before),
+    )
+
+
+def test_arrays_arrive_however_much_is_said_of_them(link):
+    numbers = {"float16": 4, "float32": 5, "float64": 6, "int32": 2, "int64": 3, "int8": 21}
+    for dtype, number in numbers.items():
+        for shape in [(2, 3), (), (0, 3)]:
+            for attrs in [
+                {},
+                {"out_shape": list(shape)},
+                {"out_shape": [-1] * len(shape), "dtype": number},
+                {"out_shape": np.array(shape), "dtype": dtype},
+                {"out_shape": [9], "dtype": np.dtype(dtype), "dynamic_shape": True},
+                {"out_shape": shape, "out": np.zeros(shape, dtype, order="F")},
+            ]:
+                assert link.send(link.mine(shape, dtype)) is None
+                assert_array_equal(link.recv(**attrs), link.theirs(shape, dtype), strict=True)
+
+
+def test_a_list_is_one_message_an_item(link):
+    kinds = [((2,), "int32"), ((3, 1), "float64")]
+    with pytest.raises(TypeError, match=r"send_v2: x\[1\]"):
+        link.send([link.mine((5,), "int8"), "text"])
+    link.send([link.mine(*kind) for kind in kinds * 2])
+    filled = link.recv(out=[np.zeros(*kind) for kind in kinds])
+    for result, kind in zip([*filled, link.recv(), link.recv()], kinds * 2, strict=True):
+        assert_array_equal(result, link.theirs(*kind), strict=True)
+
+
+def test_an_unexpected_message_is_refused_and_kept(link):
+    link.send(link.mine((2, 3), "float32"))
+    for attrs in [
+        {"out_shape": [3, 2]},
+        {"out_shape": [-1]},
+        {"dtype": "int32"},
+        {"out_shape": [2, 3], "dtype": 6},
+    ]:
+        with pytest.raises(MismatchError, match=r"is float32 \(2, 3\); expected"):
+            link.recv(**attrs)
+    assert_array_equal(link.recv(out_shape=[2, -1]), link.theirs((2, 3), "float32"))
+
+
+def test_a_chunk_arrives_among_zeros(link):
+    for dtype in ["float16", "float32", "float64", "int32", "int64"]:
+        for id, said in enumerate([dtype, None, None]):
+            link.send_part(np.asfortranarray(link.mine((2, 6), dtype)), num=3, id=id)
+            expected = link.theirs((2, 6), dtype)
+            expected.ravel()[np.arange(12) // 4 != id] = 0
+            result = link.recv_part(out_shape=[2, 6], dtype=said, num=3, id=id)
+            assert_array_equal(result, expected, strict=True)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_chunk_leaves_the_rest_of_out_alone(link, order):
+    out, expected = np.full((2, 6), 7, order=order), np.full((2, 6), 7)
+    for id in (2, 0):
+        link.send_part(link.mine((2, 6), "int64"), num=3, id=id)
+        assert link.recv_part(out=out, num=3, id=id) is out
+        expected.reshape(3, 4)[id] = link.theirs((3, 4), "int64")[id]
+        assert_array_equal(out, expected)
+
+
+def test_a_chunk_of_another_length_is_refused_and_kept(link):
+    link.send_part(link.mine((12,), "int32"), num=3)
+    for attrs in [{"out_shape": [12]}, {"out": np.zeros(12, "int32")}]:
+        with pytest.raises(MismatchError, match=r"int32 \(4,\)"):
+            link.recv_part(num=2, **attrs)
+    assert_array_equal(link.recv(), link.theirs((12,), "int32")[:4])
