@@ -15,23 +15,23 @@ _BLOCK = 1 << 17
 def widened(x: np.ndarray, dtype: DType | None = None) -> np.ndarray:
     """`x` in `dtype`, by default the one that it is summed in. It may be `x` itself."""
     wide = accumulator(native(x.dtype)) if dtype is None else dtype
-    if x.dtype != np.float16 or wide != np.float32 or x.size < COMPILE_FROM:
+    if x.dtype not in HALVES or wide != np.float32 or x.size < COMPILE_FROM:
         return x.astype(wide, copy=False)
-    from .compiled import widen_float16
+    from .compiled import WIDEN
 
     result = np.empty(x.shape, wide)
-    widen_float16(x.ravel().view(np.uint16), result.ravel())
+    WIDEN[x.dtype](x.ravel().view(np.uint16), result.ravel())
     return result
 
 
 def round_into(out: np.ndarray, x: np.ndarray) -> None:
-    """Round float32 values to nearest even in `out`, which is contiguous."""
-    if out.dtype != np.float16 or x.size < COMPILE_FROM:
+    """Round float32 values to nearest even in `out`, a contiguous array of a half type."""
+    if x.size < COMPILE_FROM:
         out[...] = x
         return
-    from .compiled import narrow_to_float16
+    from .compiled import NARROW
 
-    narrow_to_float16(x.ravel().view(np.uint32), out.ravel().view(np.uint16))
+    NARROW[out.dtype](x.ravel().view(np.uint32), out.ravel().view(np.uint16))
 
 
 def add_rows(sums: np.ndarray, rows: np.ndarray, terms: np.ndarray, places: np.ndarray) -> None:
@@ -41,7 +41,7 @@ def add_rows(sums: np.ndarray, rows: np.ndarray, terms: np.ndarray, places: np.n
         return
     from . import compiled
 
-    compiled.add_rows(sums, rows, np.require(terms, requirements="CA"), places)
+    compiled.add_rows(sums, rows, np.require(terms, requirements=["C", "A"]), places)
 
 
 def exponentiate(x: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,8 @@ import numpy as np
 from numba import njit
 from numpy import float32, uint32
 
+from ..dtypes import BFLOAT16
+
 
 @njit(nogil=True)
 def add_rows(sums: np.ndarray, rows: np.ndarray, terms: np.ndarray, places: np.ndarray) -> None:
@@ -39,3 +41,21 @@ def narrow_to_float16(bits: np.ndarray, out: np.ndarray) -> None:
         out[i] = uint32(bits[i] >> 16) & 0x8000 | (
             uint32(0x7E00) if magnitude > 255 << 23 else half
         )
+
+
+@njit(nogil=True)
+def widen_bfloat16(bits: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(bits)):
+        out[i] = uint32(uint32(bits[i]) << 16).view(float32)
+
+
+@njit(nogil=True)
+def narrow_to_bfloat16(bits: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(bits)):
+        high = uint32(bits[i] >> 16)
+        nearest = uint32(uint32(bits[i] + 0x7FFF + (high & 1)) >> 16)
+        out[i] = uint32(high | 0x40) if uint32(bits[i] & 0x7FFFFFFF) > 255 << 23 else nearest
+
+
+WIDEN = {np.dtype(np.float16): widen_float16, BFLOAT16: widen_bfloat16}
+NARROW = {np.dtype(np.float16): narrow_to_float16, BFLOAT16: narrow_to_bfloat16}

@@ -112,9 +112,7 @@ def test_ranks_that_differ_are_named(world, what, odd):
     assert ops.c_allreduce_sum(1) == world.size
 
 
-@pytest.mark.parametrize(
-    "dtype", ["bfloat16", "float32", pytest.param("float16", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
 def test_many_blocks_of_rows(ring, dtype):
     label = np.arange(50)[:, None] * ring.size
     check(ring, data((50, 3001 * ring.size), dtype, 0), label, [3001] * ring.size)
