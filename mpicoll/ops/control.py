@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from .. import arrays
 from ..communicator import Communicator, by_id
+from ..errors import PeerError
 from ..world import init
-from .attributes import local_ring, naming, ring
+from .attributes import naming, ring
 from .declarations import Arguments, declare
-from .queueing import result_of
+from .queueing import LISTS, result_of
 
 
 def _unchanged(arguments: Arguments) -> Any:
@@ -16,7 +19,7 @@ def _unchanged(arguments: Arguments) -> Any:
 
 
 def _listed(x: Any) -> Sequence[Any]:
-    return () if x is None else x if isinstance(x, list | tuple) else (x,)
+    return () if x is None else x if isinstance(x, LISTS) else (x,)
 
 
 @declare(_unchanged)
@@ -24,7 +27,8 @@ def c_sync_calc_stream(x: Any = None) -> Any:
     """Have the host wait for the compute stream. Returns `x`."""
     x = result_of(x)
     for each in _listed(x):
-        arrays.adopt(each).memory.synchronize()
+        if type(each) is not np.ndarray:
+            arrays.adopt(each).memory.synchronize()
     return x
 
 
@@ -81,9 +85,9 @@ def c_comm_init(
         raise naming("c_comm_init", error) from None
     if comm is not None:
         try:
-            local_ring("c_comm_init", comm.ring_id, nranks, rank)
-        except ValueError:
-            comm.close()  # Which is how the other members hear of it.
+            ring("c_comm_init", comm.ring_id, nranks, rank).barrier()
+        except (ValueError, PeerError):
+            comm.close()
             raise
     return comm
 

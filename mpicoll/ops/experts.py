@@ -4,7 +4,8 @@ With E experts on each of n ranks, counts have n * E entries, entry j * E + e be
 and expert e.
 """
 
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -21,19 +22,50 @@ from .queueing import when_ready
 
 _COUNTS = ("local_count", "global_count")
 _NAMES = ("global_scatter", "global_gather")
+_SCATTER, _GATHER = range(2)
+_NO_ROWS = "x must have rows, but is a scalar or 0-d"
 
 
-class _Routes(NamedTuple):
-    """Checked counts, with a row for each rank and a column for each expert."""
+class _Routes:
+    """All that follows from a pair of counts, which a layer uses four times a training step."""
 
-    local: np.ndarray
-    incoming: np.ndarray
+    def __init__(self, local_count: np.ndarray, global_count: np.ndarray, size: int) -> None:
+        _check_counts(local_count.shape, global_count.shape, size)
+        for role, counts in zip(_COUNTS, (local_count, global_count), strict=True):
+            if counts.min() < 0:
+                raise ValueError(f"{role}[{counts.argmin()}] is negative: {counts.min()}")
+        sent, self.incoming = local_count.reshape(size, -1), global_count.reshape(size, -1)
+        # Each pair below is for a scatter and a gather. The gather's counts travel complemented,
+        # which tells it from a peer's scatter.
+        self.told = sent, ~sent
+        self.heard = self.incoming.tobytes(), (~self.incoming).tobytes()
+        self.rows_to = tuple(tuple(map(sum, each.tolist())) for each in (sent, self.incoming))
+        self.rows = tuple(map(sum, self.rows_to))
+        self.regroups = 1 not in sent.shape
+
+    @cached_property
+    def by_expert(self) -> np.ndarray:
+        """The order of rows that arrive by source rank."""
+        return _transposition(self.incoming)
+
+    @cached_property
+    def by_source(self) -> np.ndarray:
+        """Its inverse."""
+        return _transposition(self.incoming.T)
+
+
+@lru_cache(maxsize=64)
+def _routes(local_count: bytes, global_count: bytes, size: int) -> _Routes:
+    return _Routes(
+        np.frombuffer(local_count, np.int64), np.frombuffer(global_count, np.int64), size
+    )
 
 
 def _routed_shape(arguments: Arguments) -> Shape:
-    shape, size = shape_of(arguments), arguments["nranks"] or 1
     sent, incoming = ((UNKNOWN,) if arguments[n] is None else arguments[n] for n in _COUNTS)
-    _check_shapes(shape, sent, incoming, size)
+    _check_counts(sent, incoming, arguments["nranks"] or 1)
+    if not (shape := shape_of(arguments)):
+        raise ValueError(_NO_ROWS)
     return (UNKNOWN, *shape[1:])
 
 
@@ -54,9 +86,11 @@ def global_scatter(
     if not use_calc_stream or isinstance(x, Work):
         return when_ready("global_scatter", locals())
     comm = ring("global_scatter", ring_id, nranks)
-    source, routes = _agreed("global_scatter", comm, x, local_count, global_count)
-    rows = comm.alltoallv(source.data, routes.local.sum(1))
-    return arrays.present(_transposed(source, rows, routes.incoming), source, arrays.ARRAY)
+    source, routes = _agreed(_SCATTER, comm, x, local_count, global_count)
+    rows = comm.alltoallv(source.data, routes.rows_to[_SCATTER])
+    if routes.regroups:
+        rows = local.take_rows(source, rows, routes.by_expert)
+    return arrays.present(rows, source, arrays.ARRAY)
 
 
 @declare(_routed_shape, Gradient("global_scatter", saved=_COUNTS), inputs=("x", *_COUNTS))
@@ -72,14 +106,14 @@ def global_gather(
     if not use_calc_stream or isinstance(x, Work):
         return when_ready("global_gather", locals())
     comm = ring("global_gather", ring_id, nranks)
-    source, routes = _agreed("global_gather", comm, x, local_count, global_count)
-    rows = _transposed(source, source.data, routes.incoming.T)
-    return arrays.present(comm.alltoallv(rows, routes.incoming.sum(1)), source, arrays.ARRAY)
+    source, routes = _agreed(_GATHER, comm, x, local_count, global_count)
+    rows = source.data
+    if routes.regroups:
+        rows = local.take_rows(source, rows, routes.by_source)
+    return arrays.present(comm.alltoallv(rows, routes.rows_to[_GATHER]), source, arrays.ARRAY)
 
 
-def _check_shapes(x: Shape, local_count: Shape, global_count: Shape, size: int) -> None:
-    if not x:
-        raise ValueError("x must have rows, but is a scalar or 0-d")
+def _check_counts(local_count: Shape, global_count: Shape, size: int) -> None:
     for role, shape in zip(_COUNTS, (local_count, global_count), strict=True):
         if len(shape) != 1 or not shape[0] or max(shape[0], 0) % size:
             raise ValueError(
@@ -91,37 +125,36 @@ def _check_shapes(x: Shape, local_count: Shape, global_count: Shape, size: int) 
 
 
 def _agreed(
-    name: str, comm: Communicator, x: Any, local_count: Any, global_count: Any
+    way: int, comm: Communicator, x: Any, local_count: Any, global_count: Any
 ) -> tuple[Operand, _Routes]:
     """Check the counts against `x`, and then against what the peers will send."""
-    which = _NAMES.index(name)
     try:
-        source = local.adopt(x)
-        counts = local.integers(local_count, _COUNTS[0]), local.integers(global_count, _COUNTS[1])
-        _check_shapes(source.data.shape, counts[0].shape, counts[1].shape, comm.size)
-        listed = [each.tolist() for each in counts]
-        for role, each in zip(_COUNTS, listed, strict=True):
-            if min(each) < 0:
-                raise ValueError(f"{role}[{each.index(min(each))}] is negative: {min(each)}")
-        if (total := sum(listed[which])) != (rows := source.data.shape[0]):
-            raise ValueError(f"{_COUNTS[which]} adds up to {total}, but x has {rows} rows")
+        source, sent = local.adopt(x), local.integers(local_count, "local_count")
+        incoming = local.integers(global_count, "global_count")
+        if sent.ndim != 1 or incoming.ndim != 1:
+            _check_counts(sent.shape, incoming.shape, comm.size)
+        routes = _routes(sent.tobytes(), incoming.tobytes(), comm.size)
+        if not (shape := source.data.shape):
+            raise ValueError(_NO_ROWS)
+        if routes.rows[way] != shape[0]:
+            raise ValueError(
+                f"{_COUNTS[way]} adds up to {routes.rows[way]}, but x has {shape[0]} rows"
+            )
     except Exception as error:
-        comm.reject(name, error)
-    routes = _Routes(counts[0].reshape(comm.size, -1), counts[1].reshape(comm.size, -1))
-    # Complemented for a gather, which tells it from a peer's scatter with the same counts.
-    theirs = comm.alltoall(~routes.local if which else routes.local)
-    theirs = ~theirs if which else theirs
-    if theirs.tobytes() != routes.incoming.tobytes():
-        comm.reject(name, _disagreement(name, comm, theirs, routes.incoming))
+        comm.reject(_NAMES[way], error)
+    theirs = comm.alltoall(routes.told[way])
+    if theirs.tobytes() != routes.heard[way]:
+        theirs = ~theirs if way == _GATHER else theirs
+        comm.reject(_NAMES[way], _disagreement(way, comm, theirs, routes.incoming))
     return source, routes
 
 
 def _disagreement(
-    name: str, comm: Communicator, theirs: np.ndarray, incoming: np.ndarray
+    way: int, comm: Communicator, theirs: np.ndarray, incoming: np.ndarray
 ) -> Exception:
     if others := np.flatnonzero(theirs[:, 0] < 0).tolist():
-        other = _NAMES[1 - _NAMES.index(name)]
-        return MismatchError(f"{name}: {name_ranks(others, comm.hosts)} called {other} instead")
+        who = name_ranks(others, comm.hosts)
+        return MismatchError(f"{_NAMES[way]}: {who} called {_NAMES[1 - way]} instead")
     peer, expert = np.argwhere(theirs != incoming)[0].tolist()
     return ValueError(
         f"global_count[{peer * incoming.shape[1] + expert}] is {incoming[peer, expert]}, but "
@@ -130,11 +163,9 @@ def _disagreement(
     )
 
 
-def _transposed(source: Operand, data: Any, counts: np.ndarray) -> Any:
-    """`data` holds blocks of `counts[i, j]` rows, by i and then j. Order them by j and then i."""
-    if 1 in counts.shape:
-        return data
+def _transposition(counts: np.ndarray) -> np.ndarray:
+    """For blocks of `counts[i, j]` rows that lie by i and then j, the rows by j and then i."""
     starts = (counts.cumsum().reshape(counts.shape) - counts).T.ravel()
     lengths = counts.T.ravel()
-    shifts = (starts + lengths - lengths.cumsum()).repeat(lengths)
-    return local.take_rows(source, data, shifts + np.arange(len(shifts)))
+    shifts: np.ndarray = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    return shifts + np.arange(len(shifts))

@@ -11,6 +11,8 @@ from ..dtypes import DType
 from ..memory import HOST, Memory
 from ..streams import Work
 
+_INT64 = np.dtype(np.int64)
+
 
 def memory_of(operand: Operand | None) -> Memory:
     return HOST if operand is None else operand.memory
@@ -68,6 +70,8 @@ def from_host(result: np.ndarray, like: Operand) -> Any:
 
 def integers(value: Any, role: str) -> np.ndarray:
     """An input of ids, labels or counts, from any array or list, as int64 on the host."""
+    if type(value) is np.ndarray and value.dtype is _INT64 and value.flags.c_contiguous:
+        return value
     value = value.wait() if isinstance(value, Work) else value
     if isinstance(value, list | tuple):
         array = np.array(value)

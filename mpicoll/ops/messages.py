@@ -17,13 +17,12 @@ from ..streams import Work
 from . import local
 from .attributes import as_dtype, as_shape, fits, naming, ring
 from .declarations import Arguments, declare
-from .queueing import result_of
+from .queueing import LISTS, result_of
 
 held_sends: dict[Work[Any], tuple[Communicator, int]] = {}
 """Sends that wait on a ring's stream for their input, which later ones must not overtake."""
 
-_LISTS = (list, tuple)
-_NOT_ARRAYS = (Work, *_LISTS)
+_NOT_ARRAYS = (Work, *LISTS)
 
 
 class Expected:
@@ -109,7 +108,7 @@ def send(
         for work in earlier:
             work.wait()
         return run()
-    inputs = x if isinstance(x, list | tuple) else [x]
+    inputs = x if isinstance(x, LISTS) else [x]
     if earlier or any(isinstance(each, Work) and not each.done() for each in inputs):
         held_sends[work := comm.enqueue(run, *inputs)] = comm, peer
         work.add_done_callback(held_sends.pop)
@@ -147,7 +146,7 @@ def _posted(
 
 
 def _items(x: Any) -> Sequence[Any]:
-    if not isinstance(x, list | tuple):
+    if not isinstance(x, LISTS):
         return [x]
     for i, item in enumerate(x):  # All are checked before any is sent.
         arrays.adopt(item, f"x[{i}]")
@@ -199,16 +198,16 @@ def recv_v2(
     comm = ring_to("recv_v2", ring_id, peer)
     if dynamic_shape:
         out_shape = None
-    if out_shape is None and dtype is None and not isinstance(out, _LISTS):
+    if out_shape is None and dtype is None and not isinstance(out, LISTS):
         return comm.recv(peer, out=out, like=like, async_op=not use_calc_stream)
     try:
         wanted = expected(out_shape, dtype)
         if out is not None:
-            for each in out if isinstance(out, list | tuple) else [out]:
+            for each in out if isinstance(out, LISTS) else [out]:
                 wanted.check_out(each)
     except (TypeError, ValueError) as error:
         raise naming("recv_v2", error) from None
-    if isinstance(out, list | tuple):
+    if isinstance(out, LISTS):
         return _receive_list(comm, peer, use_calc_stream, out)
     if out is not None:
         return comm.recv(peer, out=out, async_op=not use_calc_stream)

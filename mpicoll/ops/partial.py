@@ -10,6 +10,7 @@ from .. import arrays
 from ..arrays import Operand
 from ..collectives import UNKNOWN, Shape, as_integer
 from ..communicator import Communicator
+from ..dtypes import DType
 from ..errors import MismatchError
 from ..streams import Work
 from . import local, messages
@@ -17,6 +18,10 @@ from .attributes import at_least, naming, ring
 from .declarations import Arguments, declare, shape_of
 from .messages import Expected, expected, held_sends, ring_to
 from .queueing import when_ready
+
+_MOST_REPEATS = 1024
+_repeats: dict[Any, tuple[Any, DType, slice]] = {}
+"""By partial_recv's attributes, the shape, dtype and chunk that they last stood for."""
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -91,6 +96,20 @@ def partial_recv(
     The other chunks are zero, or with `out` stay as they were.
     """
     comm = ring_to("partial_recv", ring_id, peer)
+    key = None
+    if use_calc_stream and like is None:
+        try:
+            if out is None:
+                shape, kind, where = _repeats[key := (tuple(out_shape), dtype, num, id)]
+                comm.recv(peer, out=(result := np.zeros(shape, kind)).ravel()[where])
+                return result
+            if type(out) is np.ndarray and out.flags.carray and out_shape is dtype is None:
+                comm.recv(peer, out=out.ravel()[_chunk(out.shape, num, id)])
+                return out
+        except (KeyError, MismatchError):
+            pass  # The message is still there, and may fit all the same.
+        except (TypeError, ValueError):
+            key = None
     try:
         wanted = expected(out_shape, dtype)
         target = None if out is None else wanted.check_out(out)
@@ -103,17 +122,13 @@ def partial_recv(
         raise naming("partial_recv", error) from None
     if target is not None:
         return _receive_into(comm, peer, use_calc_stream, target, where, out)
-    if use_calc_stream and model is None and wanted.likely is not None:
-        try:
-            result = np.zeros(*wanted.likely)
-            comm.recv(peer, out=result.ravel()[where])
-            return result
-        except MismatchError:
-            pass  # The message is still there, and may fit all the same.
 
     def finish(chunk: Any) -> Any:
         data = local.adopt(chunk).data
-        wanted.likely = shape, data.dtype
+        if key is not None:
+            if len(_repeats) >= _MOST_REPEATS:
+                _repeats.clear()
+            _repeats[key] = shape, data.dtype, where
         result = local.zeros(shape, data.dtype, model)
         local.memory_of(model).copy(result.reshape(-1)[where], data)
         return arrays.present(result, model, arrays.ARRAY)
@@ -159,6 +174,14 @@ def partial_allgather(
     if not use_calc_stream or isinstance(x, Work):
         return when_ready("partial_allgather", locals())
     comm = ring("partial_allgather", ring_id, nranks, rank)
+    if type(x) is np.ndarray and not x.size % comm.size:
+        whole = x.ravel()
+        chunk = whole[_chunk(whole.shape, comm.size, comm.rank)]
+        if out is None:
+            return comm.allgather(chunk).reshape(x.shape)
+        if out is x and x.flags.carray:
+            comm.allgather(chunk, out=whole)
+            return out
     try:
         source = local.adopt(x)
         shape = source.data.shape

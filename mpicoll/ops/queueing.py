@@ -6,12 +6,14 @@ from ..streams import Work
 from .attributes import ring
 from .declarations import OPERATORS
 
+LISTS = (list, tuple)
+
 
 def result_of(value: Any) -> Any:
     """`value`, or its result if it is a Work; for a list, that of each item."""
     if isinstance(value, Work):
         return value.wait()
-    if isinstance(value, list | tuple) and any(isinstance(item, Work) for item in value):
+    if isinstance(value, LISTS) and any(isinstance(item, Work) for item in value):
         return [result_of(item) for item in value]
     return value
 

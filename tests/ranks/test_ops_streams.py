@@ -103,6 +103,6 @@ def test_c_comm_init_registers_rings(world):
 def test_c_comm_init_with_one_wrong_rank_fails_on_all(world, wrong):
     attrs = {"ring_id": 9002} | (wrong if world.rank == 0 else {})
     refusals = (ValueError, PeerError, MismatchError)
-    with pytest.raises(refusals), ops.c_comm_init(range(world.size), **attrs) as ring:
-        ring.barrier()
+    with pytest.raises(refusals, match=str(*wrong.values())):
+        ops.c_comm_init(range(world.size), **attrs)
     world.barrier()
