@@ -95,3 +95,13 @@ def test_a_chunk_of_another_length_is_refused_and_kept(link):
         with pytest.raises(MismatchError, match=r"int32 \(4,\)"):
             link.recv_part(num=2, **attrs)
     assert_array_equal(link.recv(), link.theirs((12,), "int32")[:4])
+
+
+def test_a_chunk_beyond_32_bit_offsets(world):
+    if world.rank == 0:
+        num = 2049
+        x = np.zeros(num << 20, np.uint8)  # Only the pages that are touched take memory.
+        x[-5:] = [1, 2, 3, 4, 5]
+        ops.partial_send(x, num=num, id=num - 1)
+        result = ops.partial_recv(out_shape=x.shape, num=num, id=num - 1)
+        assert_array_equal(result[-(1 << 20) - 8 :], x[-(1 << 20) - 8 :])
