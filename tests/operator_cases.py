@@ -246,7 +246,7 @@ def cases_with(parameter):
     return [case for case in CASES if parameter in ops.OPERATORS[case.name].defaults]
 
 
-def check_converted(comm, convert, restore, dtypes):
+def check_converted(comm, convert, restore, dtypes, mutable=True):
     """Every operator takes what `convert` makes, and gives what `restore` turns into NumPy."""
 
     def restored(result):
@@ -264,7 +264,7 @@ def check_converted(comm, convert, restore, dtypes):
                 work = case.call(comm, *inputs, use_calc_stream=False)
                 case.check(restored(work.wait()), expected)
         x, theirs = convert(data((2, 3), dtype, comm.rank)), data((2, 3), dtype, before)
-        for blocking in (True, False):
+        for blocking in (True, True, False):  # A repeated call takes a quicker path.
             route = {"ring_id": comm.ring_id, "use_calc_stream": blocking}
             ops.send_v2(x, after, **route)
             ops.partial_send(x, after, num=2, id=1, **route)
@@ -273,5 +273,14 @@ def check_converted(comm, convert, restore, dtypes):
             whole, part = ops.c_sync_comm_stream([whole, part], comm.ring_id)
             np.testing.assert_array_equal(restore(whole), theirs, strict=True)
             np.testing.assert_array_equal(restore(part), [np.zeros(3), theirs[1]])
+        if mutable:
+            ops.partial_send(x, after, comm.ring_id, num=2)
+            assert ops.partial_recv(before, comm.ring_id, num=2, out=part) is part
+            np.testing.assert_array_equal(restore(part), theirs, strict=True)
+            for case in cases_with("out"):
+                (y,), expected = case.inputs(comm.rank, comm.size, dtype), case.expected(comm, dtype)
+                if expected is None or expected.shape == y.shape:
+                    case.call(comm, y := convert(y), out=y)
+                    case.check(None if expected is None else restore(y), expected)
         for order in (ops.c_wait_compute, ops.c_wait_comm, ops.barrier):
             assert order(ops.c_sync_calc_stream(x), comm.ring_id) is x

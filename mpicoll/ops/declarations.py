@@ -67,6 +67,7 @@ class Operator:
         self.shape = shape
         self._gradient = gradient
         self.signature = inspect.signature(function)
+        self.parameters = tuple(self.signature.parameters)
         self.defaults = {
             name: parameter.default
             for name, parameter in self.signature.parameters.items()

@@ -1,5 +1,6 @@
 """The work that operators do on a rank's own arrays, whatever their framework and device."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from .. import arrays, dtypes
 from ..arrays import Operand
 from ..collectives import Shape
 from ..dtypes import DType
+from ..frameworks import known
 from ..memory import HOST, Memory
 from ..streams import Work
 
@@ -21,6 +23,29 @@ def memory_of(operand: Operand | None) -> Memory:
 def adopt(value: Any, role: str = "x") -> Operand:
     """View an input, which may be a Work."""
     return arrays.adopt(value.wait() if isinstance(value, Work) else value, role)
+
+
+def peek(value: Any) -> np.ndarray | None:
+    """The quick way to a host array's memory, for a blocking call. None: use `adopt`."""
+    if type(value) is np.ndarray:
+        return value
+    framework = known.get(type(value))
+    try:
+        return None if framework is None else framework.peek(value)
+    except Exception:
+        return None
+
+
+def wrap(new: np.ndarray, peeked: Any) -> Any:
+    """A new result in the type of an array that `peek` took."""
+    return new if (framework := known.get(type(peeked))) is None else framework.wrap(new)
+
+
+def written(peeked: Any) -> Any:
+    """An array that `peek` took, with autograd told that it has changed."""
+    if (framework := known.get(type(peeked))) is not None:
+        framework.will_write(peeked)
+    return peeked
 
 
 def adopt_out(out: Any, shape: Shape | None, dtype: DType | None) -> Operand:
@@ -38,13 +63,18 @@ def zeros(shape: Shape, dtype: DType, like: Operand | None) -> Any:
     return _placed(np.zeros(shape, dtypes.native(dtype)), memory_of(like))
 
 
-def copied(source: Operand, data: Any, out: Any) -> Any:
-    """`data`, which is all or part of `source`, as a new result or in `out`."""
-    if out is not None:
-        target = adopt_out(out, data.shape, data.dtype)
-        target.memory.copy(target.data, data)
-        return out
-    return arrays.present(_contiguous_copy(source.memory, data), source, source.form)
+def copied(x: Any, out: Any, part: Callable[[Any], Any] = lambda whole: whole) -> Any:
+    """`part(x)`, as a new result or in `out`."""
+    if out is None and (array := peek(x)) is not None and array.dtype.isnative:
+        return wrap(part(array).copy(), x)
+    data = part((source := adopt(x)).data)
+    if out is None:
+        return arrays.present(_contiguous_copy(source.memory, data), source, source.form)
+    target = adopt_out(out, data.shape, data.dtype)
+    if target.device != source.device:
+        raise ValueError(f"out is on {target.device}, but x is on {source.device}")
+    target.memory.copy(target.data, data)
+    return out
 
 
 def flat(operand: Operand) -> Any:

@@ -10,7 +10,7 @@ from .. import arrays
 from ..calls.courier import MessageWork
 from ..calls.messages import Exchange
 from ..collectives import UNKNOWN, Shape, as_rank
-from ..communicator import Communicator
+from ..communicator import Communicator, by_id
 from ..dtypes import DType
 from ..errors import MismatchError
 from ..streams import Work
@@ -73,12 +73,16 @@ def expected(out_shape: Any, dtype: Any) -> Expected:
 
 def ring_to(name: str, ring_id: Any, peer: Any) -> Communicator:
     """The ring, which must have `peer`: -1 and None mean something else to the communicator."""
+    try:
+        if type(peer) is int and 0 <= peer < (comm := by_id[ring_id]).size:
+            return comm
+    except (KeyError, TypeError):
+        pass
     comm = ring(name, ring_id)
-    if type(peer) is not int or not 0 <= peer < comm.size:
-        try:
-            as_rank("peer", peer, comm.size)
-        except (TypeError, ValueError) as error:
-            raise naming(name, error) from None
+    try:
+        as_rank("peer", peer, comm.size)
+    except (TypeError, ValueError) as error:
+        raise naming(name, error) from None
     return comm
 
 
@@ -211,9 +215,10 @@ def recv_v2(
         return _receive_list(comm, peer, use_calc_stream, out)
     if out is not None:
         return comm.recv(peer, out=out, async_op=not use_calc_stream)
-    if use_calc_stream and like is None and (likely := wanted.likely) is not None:
+    if use_calc_stream and wanted.likely and (like is None or local.peek(like) is not None):
         try:
-            return comm.recv(peer, out=np.empty(*likely))
+            array = comm.recv(peer, out=np.empty(*wanted.likely))
+            return array if like is None else local.wrap(array, like)
         except MismatchError:
             pass  # The message is still there, and may fit all the same.
     return receive(comm, peer, use_calc_stream, wanted, None, like, lambda array: array)

@@ -62,9 +62,10 @@ def partial_send(
         return messages.send(
             "partial_send", comm, x, peer, use_calc_stream, lambda x: [_chunk_of(x, num, id)]
         )
+    array = x if type(x) is np.ndarray else local.peek(x) if use_calc_stream else None
     try:
         chunk = (
-            x.ravel()[_chunk(x.shape, num, id)] if type(x) is np.ndarray else _chunk_of(x, num, id)
+            _chunk_of(x, num, id) if array is None else array.ravel()[_chunk(array.shape, num, id)]
         )
     except (TypeError, ValueError) as error:
         raise naming("partial_send", error) from None
@@ -97,15 +98,18 @@ def partial_recv(
     """
     comm = ring_to("partial_recv", ring_id, peer)
     key = None
-    if use_calc_stream and like is None:
+    if use_calc_stream:
         try:
-            if out is None:
+            if out is not None:
+                array = out if type(out) is np.ndarray else local.peek(out)
+                if array is not None and array.flags.carray and out_shape is dtype is None:
+                    comm.recv(peer, out=array.ravel()[_chunk(array.shape, num, id)])
+                    return out if array is out else local.written(out)
+            elif like is None or local.peek(like) is not None:
                 shape, kind, where = _repeats[key := (tuple(out_shape), dtype, num, id)]
-                comm.recv(peer, out=(result := np.zeros(shape, kind)).ravel()[where])
-                return result
-            if type(out) is np.ndarray and out.flags.carray and out_shape is dtype is None:
-                comm.recv(peer, out=out.ravel()[_chunk(out.shape, num, id)])
-                return out
+                array = np.zeros(shape, kind)
+                comm.recv(peer, out=array.ravel()[where])
+                return array if like is None else local.wrap(array, like)
         except (KeyError, MismatchError):
             pass  # The message is still there, and may fit all the same.
         except (TypeError, ValueError):
@@ -174,14 +178,16 @@ def partial_allgather(
     if not use_calc_stream or isinstance(x, Work):
         return when_ready("partial_allgather", locals())
     comm = ring("partial_allgather", ring_id, nranks, rank)
-    if type(x) is np.ndarray and not x.size % comm.size:
-        whole = x.ravel()
-        chunk = whole[_chunk(whole.shape, comm.size, comm.rank)]
+    array = x if type(x) is np.ndarray else local.peek(x)
+    if array is not None and not array.size % comm.size:
+        whole, length = array.ravel(), array.size // comm.size
+        chunk = whole[comm.rank * length : (comm.rank + 1) * length]
         if out is None:
-            return comm.allgather(chunk).reshape(x.shape)
-        if out is x and x.flags.carray:
+            result = comm.allgather(chunk).reshape(array.shape)
+            return result if array is x else local.wrap(result, x)
+        if out is x and array.flags.carray:
             comm.allgather(chunk, out=whole)
-            return out
+            return x if array is x else local.written(x)
     try:
         source = local.adopt(x)
         shape = source.data.shape

@@ -24,20 +24,21 @@ def when_ready(name: str, variables: dict[str, Any], *, collective: bool = True)
     `variables` is the operator's `locals()`.
     """
     operator = OPERATORS[name]
-    arguments = {each: variables[each] for each in operator.signature.parameters}
+    arguments = {each: variables[each] for each in operator.parameters}
+    arguments["use_calc_stream"] = True
     comm = ring(name, arguments["ring_id"])
 
     def run() -> Any:
         try:
-            ready = arguments | {each: result_of(arguments[each]) for each in operator.inputs}
+            for each in operator.inputs:
+                if isinstance(arguments[each], Work):
+                    arguments[each] = arguments[each].wait()
         except Exception as error:
             if collective:  # The input may have failed on this rank alone.
                 comm.reject(name, error)
             raise
-        ready["use_calc_stream"] = True
-        return operator.function(**ready)
+        return operator.function(**arguments)
 
-    if arguments["use_calc_stream"]:
+    if variables["use_calc_stream"]:
         return run()
-    placed = (*operator.inputs, "out", "like")
-    return comm.enqueue(run, *(arguments.get(each) for each in placed))
+    return comm.enqueue(run, *map(arguments.get, (*operator.inputs, "out", "like")))

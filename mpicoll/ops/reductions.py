@@ -60,7 +60,7 @@ def _allreduce_if(name: str, comm: Communicator, x: Any, op: str, cond: Any, out
         raise MismatchError(
             f"{name}: cond is true for {true} and false for {false}; it must be the same on all"
         )
-    return local.copied(source := local.adopt(x), source.data, out)
+    return local.copied(x, out)
 
 
 def _reduce(op: str, gradient: GradientRule = None) -> Callable[..., Any]:

@@ -1,8 +1,10 @@
 """Operators that join the layers of a model whose weights are split between ranks."""
 
+from functools import partial
 from typing import Any
 
 from ..collectives import ALLGATHER, ALLREDUCE, SCATTER
+from ..communicator import Communicator
 from ..streams import Work
 from . import local
 from .attributes import local_ring, naming, ring
@@ -23,8 +25,7 @@ def c_identity(
         return when_ready("c_identity", locals(), collective=False)
     ring("c_identity", ring_id)
     try:
-        source = local.adopt(x)
-        return local.copied(source, source.data, out)
+        return local.copied(x, out)
     except (TypeError, ValueError) as error:
         raise naming("c_identity", error) from None
 
@@ -72,14 +73,13 @@ def c_split(
         return when_ready("c_split", locals(), collective=False)
     comm = local_ring("c_split", ring_id, nranks, rank)
     try:
-        source = local.adopt(x)
-        shape = source.data.shape
-        if not shape or shape[-1] % comm.size:
-            raise ValueError(
-                f"the last axis of shape {shape} is not divisible by {comm.size} ranks"
-            )
-        width = shape[-1] // comm.size
-        block = source.data[..., comm.rank * width : (comm.rank + 1) * width]
-        return local.copied(source, block, out)
+        return local.copied(x, out, partial(_own_block, comm))
     except (TypeError, ValueError) as error:
         raise naming("c_split", error) from None
+
+
+def _own_block(comm: Communicator, x: Any) -> Any:
+    if not x.shape or x.shape[-1] % comm.size:
+        raise ValueError(f"the last axis of shape {x.shape} is not divisible by {comm.size} ranks")
+    width = x.shape[-1] // comm.size
+    return x[..., comm.rank * width : (comm.rank + 1) * width]

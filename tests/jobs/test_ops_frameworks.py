@@ -9,13 +9,14 @@ import numpy as np, mpicoll, {framework}
 from tests.operator_cases import check_converted
 
 convert = {convert}
+mutable = "{framework}" != "jax"
 kind = type(convert(np.ones(1)))
 
 def restore(tensor):
     assert type(tensor) is kind, type(tensor)
     return np.from_dlpack(tensor)
 
-check_converted(mpicoll.init(timeout=60), convert, restore, ["float16", "float32"])
+check_converted(mpicoll.init(timeout=60), convert, restore, ["float16", "float32"], mutable)
 """
 
 
