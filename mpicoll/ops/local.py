@@ -1,6 +1,7 @@
 """The work that operators do on a rank's own arrays, whatever their framework and device."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,21 @@ def flat(operand: Operand) -> Any:
     """Its elements in row-major order: a view if they lie so, and a copy if not."""
     data = operand.data
     return (data if data.flags.c_contiguous else _contiguous_copy(operand.memory, data)).reshape(-1)
+
+
+def copy_into_flat(memory: Memory, array: Any, start: int, run: Any) -> None:
+    """Write `run` to `array`, of any strides, from place `start` of its row-major order on."""
+    row = prod(array.shape[1:])
+    while run.size:
+        index, offset = divmod(start, row)
+        if offset or run.size < row:
+            count = min(run.size, row - offset)
+            copy_into_flat(memory, array[index], offset, run[:count])
+        else:
+            count = run.size - run.size % row
+            rows = array[index : index + count // row]
+            memory.copy(rows, run[:count].reshape(rows.shape))
+        start, run = start + count, run[count:]
 
 
 def take_rows(source: Operand, data: Any, rows: np.ndarray) -> Any:

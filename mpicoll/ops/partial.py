@@ -10,7 +10,7 @@ from .. import arrays
 from ..arrays import Operand
 from ..collectives import UNKNOWN, Shape, as_integer
 from ..communicator import Communicator
-from ..dtypes import DType
+from ..dtypes import DType, native
 from ..errors import MismatchError
 from ..streams import Work
 from . import local, messages
@@ -64,9 +64,15 @@ def partial_send(
         )
     array = x if type(x) is np.ndarray else local.peek(x) if use_calc_stream else None
     try:
-        chunk = (
-            _chunk_of(x, num, id) if array is None else array.ravel()[_chunk(array.shape, num, id)]
-        )
+        if (
+            array is not None
+            and type(num) is type(id) is int
+            and 0 <= id < num
+            and not array.size % num
+        ):
+            chunk = array.reshape(num, -1)[id]
+        else:
+            chunk = _chunk_of(x, num, id)
     except (TypeError, ValueError) as error:
         raise naming("partial_send", error) from None
     return comm.send(chunk, peer, async_op=not use_calc_stream)
@@ -102,8 +108,9 @@ def partial_recv(
         try:
             if out is not None:
                 array = out if type(out) is np.ndarray else local.peek(out)
-                if array is not None and array.flags.carray and out_shape is dtype is None:
-                    comm.recv(peer, out=array.ravel()[_chunk(array.shape, num, id)])
+                plain = out_shape is dtype is None and type(id) is int and 0 <= id < num
+                if plain and array is not None and array.flags.carray:
+                    comm.recv(peer, out=array.reshape(num, -1)[id])
                     return out if array is out else local.written(out)
             elif like is None or local.peek(like) is not None:
                 shape, kind, where = _repeats[key := (tuple(out_shape), dtype, num, id)]
@@ -144,20 +151,20 @@ def partial_recv(
 def _receive_into(
     comm: Communicator, peer: int, blocking: bool, target: Operand, where: slice, out: Any
 ) -> Any:
-    whole = local.flat(target)
-    if blocking and target.data.flags.c_contiguous:
-        comm.recv(peer, out=whole[where])
+    data, anything = target.data, Expected(None, None)
+    if data.flags.c_contiguous:
+        place = data.reshape(-1)[where]
+        if not blocking:
+            return messages.receive(comm, peer, blocking, anything, place, None, lambda _: out)
+        comm.recv(peer, out=place)
         return out
 
     def finish(chunk: Any) -> Any:
-        if not target.data.flags.c_contiguous:
-            # Read again, as another receive may have filled its own chunk since.
-            now = local.flat(target)
-            target.memory.copy(now[where], chunk)
-            target.memory.copy(target.data, now.reshape(target.data.shape))
+        local.copy_into_flat(target.memory, data, where.start, chunk)
         return out
 
-    return messages.receive(comm, peer, blocking, Expected(None, None), whole[where], None, finish)
+    buffer = target.memory.empty((where.stop - where.start,), native(data.dtype))
+    return messages.receive(comm, peer, blocking, anything, buffer, None, finish)
 
 
 def _gathered_shape(arguments: Arguments) -> Shape:
@@ -180,13 +187,12 @@ def partial_allgather(
     comm = ring("partial_allgather", ring_id, nranks, rank)
     array = x if type(x) is np.ndarray else local.peek(x)
     if array is not None and not array.size % comm.size:
-        whole, length = array.ravel(), array.size // comm.size
-        chunk = whole[comm.rank * length : (comm.rank + 1) * length]
+        chunk = array.reshape(comm.size, -1)[comm.rank]
         if out is None:
             result = comm.allgather(chunk).reshape(array.shape)
             return result if array is x else local.wrap(result, x)
         if out is x and array.flags.carray:
-            comm.allgather(chunk, out=whole)
+            comm.allgather(chunk, out=array.ravel())
             return x if array is x else local.written(x)
     try:
         source = local.adopt(x)

@@ -147,7 +147,10 @@ def c_softmax_with_cross_entropy_grad(
     counted = _counted(_BACKWARD, labels, ignored, classes)
     x, result = local.on_host(source).reshape(rows, width), np.empty((rows, width), dtype)
     row, _, column = _owned(labels, counted, start, width)
-    repeats = 1 if each == 1 else (labels[row] == (column + start)[:, None]).sum(1)
+    repeats: Any = 1
+    if each > 1:  # A row may have one class several times.
+        places, repeats = np.unique(row * width + column, return_counts=True)
+        row, column = np.divmod(places, width)
     weight, share = np.broadcast_to(weight, rows), counted.sum(1) / each
     with np.errstate(all="ignore"):
         arithmetic.scale(x, result, weight * share)

@@ -81,12 +81,14 @@ def test_a_chunk_arrives_among_zeros(link):
 
 @pytest.mark.parametrize("order", "CF")
 def test_a_chunk_leaves_the_rest_of_out_alone(link, order):
-    out, expected = np.full((2, 6), 7, order=order), np.full((2, 6), 7)
-    for id in (2, 0):
-        link.send_part(link.mine((2, 6), "int64"), num=3, id=id)
-        assert link.recv_part(out=out, num=3, id=id) is out
-        expected.reshape(3, 4)[id] = link.theirs((3, 4), "int64")[id]
-        assert_array_equal(out, expected)
+    shape = (5, 3, 4)
+    for num in (1, 2, 3, 4, 30):
+        out, expected = np.full(shape, 7, order=order), np.full(shape, 7)
+        for id in (num // 2, num - 1):
+            link.send_part(link.mine(shape, "int64"), num=num, id=id)
+            assert link.recv_part(out=out, num=num, id=id) is out
+            expected.reshape(num, -1)[id] = link.theirs((num, 60 // num), "int64")[id]
+            assert_array_equal(out, expected)
 
 
 def test_a_chunk_of_another_length_is_refused_and_kept(link):
@@ -105,3 +107,12 @@ def test_a_chunk_beyond_32_bit_offsets(world):
         ops.partial_send(x, num=num, id=num - 1)
         result = ops.partial_recv(out_shape=x.shape, num=num, id=num - 1)
         assert_array_equal(result[-(1 << 20) - 8 :], x[-(1 << 20) - 8 :])
+
+
+def test_empty_and_0d_arrays_have_chunks(comm, link):
+    for shape, num in [((0, 3), 4), ((), 1)] * 2:
+        for attrs in [{"out_shape": shape}, {"out": np.ones(shape)}]:
+            link.send_part(link.mine(shape, "float64"), num=num, id=num - 1)
+            result = link.recv_part(num=num, id=num - 1, **attrs)
+            assert_array_equal(result, link.theirs(shape, "float64"), strict=True)
+    assert ops.partial_allgather(np.ones((0, 3)), comm.ring_id).shape == (0, 3)
