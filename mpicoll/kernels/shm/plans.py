@@ -8,13 +8,26 @@ from ... import dtypes
 from ...backend import Call
 from ...collectives import ALLREDUCE, ALLTOALL
 from . import kernel_names, library
-from .records import BOARD, HEADER, HEADER_PAYLOAD, LANE, LINE, PULLED, STAGED, STREAMED, Plan
+from .records import (
+    BOARD,
+    HEADER,
+    HEADER_PAYLOAD,
+    LANE,
+    LINE,
+    METHODS,
+    PULLED,
+    STAGED,
+    STREAMED,
+    Plan,
+)
 from .segment import Segment
 
 _LARGE_BYTES = 64 << 10
 _PULLED_BYTES = 128 << 10
-_STREAMED_BYTES = 4 << 20
+_STREAMED_BYTES = 8 << 20
 _CHUNK_BYTES = 64 << 10
+_LONG_CHUNK_BYTES = 256 << 10
+"""Faster, once a call has enough of them that the wait for the first one hardly counts."""
 _STEP_BYTES = 512 << 10
 """For all of a rank's lanes in one step, to stay in its cache."""
 _REDUNDANT_BYTES = 32 << 10
@@ -23,7 +36,6 @@ _CROWDED_FACTOR = 4
 """With more ranks than cores a step costs context switches, so fewer and larger ones pay."""
 _MOST_PLANS = 2048
 _PLAN_WORDS = len(Plan._fields_)
-_TIMING_WORDS = 4
 
 
 class Plans:
@@ -99,17 +111,21 @@ class Plans:
             plan.via, capacity = BOARD, segment.board_capacity
         else:
             plan.via, capacity = LANE, segment.lane_capacity
-        chunk = max(min(_CHUNK_BYTES, _STEP_BYTES // (size - 1)), _CHUNK_BYTES // 8) & -LINE
+        usual = _LONG_CHUNK_BYTES if plan.block >= 2 * _LONG_CHUNK_BYTES else _CHUNK_BYTES
+        chunk = max(min(usual, _STEP_BYTES // (size - 1)), _CHUNK_BYTES // 8) & -LINE
         plan.chunk = min(chunk * self._scale, capacity)
 
     def _allow_methods(self, plan: Plan, call: Call) -> None:
         plan.large, plan.methods = 1, 1 << STAGED
         result_bytes = plan.block * (self._size if call.collective.joins else 1)
-        if result_bytes >= self._threshold(_STREAMED_BYTES, 16):
+        exceeds_cache = result_bytes >= self._threshold(_STREAMED_BYTES, 16)
+        # Within the cache, a method's first call pays for what the last method left there.
+        plan.trial = 1 if exceeds_cache else 3
+        if exceeds_cache and (plan.in_slices or not plan.pair):
             plan.methods |= 1 << STREAMED
         if not plan.pair and plan.block >= self._threshold(_PULLED_BYTES, 8):
             plan.methods |= 1 << PULLED
         kind = (call.collective.name, plan.block.bit_length())
         if kind not in self._timings:
-            self._timings[kind] = np.zeros(_TIMING_WORDS, np.int64)
+            self._timings[kind] = np.zeros(METHODS + 1, np.int64)
         plan.timings = self._timings[kind].ctypes.data

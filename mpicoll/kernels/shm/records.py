@@ -25,6 +25,7 @@ HEADER, BOARD, LANE = range(3)
 STAGED, STREAMED, PULLED = range(3)
 """How a large call runs: through the lanes, the same with stores that bypass the cache, or by
 reading the peers' own memory."""
+METHODS = PULLED + 1
 
 R = TypeVar("R", bound=ctypes.Structure)
 
@@ -135,6 +136,9 @@ class Plan(ctypes.Structure):
     methods: int
     """A bit for each method that may run it."""
     timings: int
+    """Each method's cost for calls like it, and then how many of those there have been."""
+    trial: int
+    """For how many calls in a row a method is tried."""
     pair: int
     """The kernel that reduces two ranks' values to the result, or 0 for a plain move."""
     inner: int

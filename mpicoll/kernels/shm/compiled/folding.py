@@ -8,9 +8,11 @@ from .vectors import apply
 
 @compiled
 def deliver(target: int, source: int, nbytes: int, streamed: bool) -> None:
+    if target == source:
+        return
     if streamed:
         stream(target, source, nbytes)
-    elif target != source:
+    else:
         copy(target, source, nbytes)
 
 

@@ -7,7 +7,17 @@ from ..records import LANE, LINE, Frame, Host, Plan
 from .folding import deliver, fold
 from .language import compiled
 from .machine import copy, store
-from .steps import AGREED, PART_BYTES, as_part, inbox, meet, neighbour, outbox
+from .steps import (
+    AGREED,
+    PART_BYTES,
+    as_part,
+    await_flags,
+    inbox,
+    meet,
+    neighbour,
+    outbox,
+    raise_flag,
+)
 
 
 @compiled
@@ -23,17 +33,13 @@ def _offer(host: Host, frame: Frame, plan: Plan, start: int) -> None:
 
 
 @compiled
-def _collect(host: Host, frame: Frame, plan: Plan, start: int, streamed: bool) -> None:
-    for distance in range(host.size):
-        peer = neighbour(host, distance)
-        part = as_part(plan.parts + peer * PART_BYTES)
-        nbytes = min(part.receive_bytes - start, plan.chunk)
-        if nbytes > 0:
-            own = frame.x + part.send_start + start
-            source = inbox(host, plan.via, peer) if distance else own
-            target = frame.out + part.receive_start + start
-            if target != source:
-                deliver(target, source, nbytes, streamed)
+def _collect(host: Host, frame: Frame, plan: Plan, peer: int, start: int, streamed: bool) -> None:
+    part = as_part(plan.parts + peer * PART_BYTES)
+    nbytes = min(part.receive_bytes - start, plan.chunk)
+    if nbytes > 0:
+        own = frame.x + part.send_start + start
+        source = own if peer == host.rank else inbox(host, plan.via, peer)
+        deliver(frame.out + part.receive_start + start, source, nbytes, streamed)
 
 
 @compiled
@@ -52,19 +58,20 @@ def in_one_step(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
     start = 0
     while True:
         _offer(host, frame, plan, start)
-        outcome = meet(host, frame, plan.signature)
+        raise_flag(host, plan.signature)
+        # In a large call the ranks have agreed already, so the wait can be put to use.
+        if plan.large and plan.pair == 0:
+            _collect(host, frame, plan, host.rank, start, streamed)
+        outcome = await_flags(host, frame, plan.signature)
         if outcome != AGREED:
             return outcome
         if plan.pair == 0:
-            _collect(host, frame, plan, start, streamed)
+            for distance in range(1 if plan.large else 0, host.size):
+                _collect(host, frame, plan, neighbour(host, distance), start, streamed)
         elif own.receive_bytes > start:
-            nbytes = min(own.receive_bytes - start, plan.chunk)
-            target = frame.out + start
-            result = outbox(host, LANE, neighbour(host, 1)) if streamed else target
+            nbytes, target = min(own.receive_bytes - start, plan.chunk), frame.out + start
             source = frame.x + own.send_start + start
-            _fold_inboxes(host, plan, plan.via, source, nbytes, result, result)
-            if streamed:
-                deliver(target, result, nbytes, True)
+            _fold_inboxes(host, plan, plan.via, source, nbytes, target, target)
         start += plan.chunk
         if start >= plan.block:
             return AGREED
@@ -82,6 +89,7 @@ def _share_slice(
 ) -> None:
     """Reduce this rank's slice, and leave it with each rank that wants it."""
     is_helper = plan.to_root != 0 and host.rank != plan.root
+    # One pass writes both the result and a lane, the very one that it reads.
     first = outbox(host, LANE, plan.root if is_helper else neighbour(host, 1))
     target = frame.out + start
     second = first if is_helper or streamed else target

@@ -55,13 +55,16 @@ def neighbour(host: Host, distance: int) -> int:
 
 
 @compiled
-def meet(host: Host, frame: Frame, signature: int) -> int:
-    """Take one step with all ranks. The outcome is the same on each, unless it is RAISED."""
-    step = host.step
-    own = _header(host, host.rank, step)
+def raise_flag(host: Host, signature: int) -> None:
+    own = _header(host, host.rank, host.step)
     store(own, _SIGNATURE, signature)
-    store_release(own, step)
-    outcome = AGREED
+    store_release(own, host.step)
+
+
+@compiled
+def await_flags(host: Host, frame: Frame, signature: int) -> int:
+    """End the step. The outcome is the same on each rank, unless it is RAISED."""
+    step, outcome = host.step, AGREED
     for distance in range(1, host.size):
         theirs = _header(host, neighbour(host, distance), step)
         while load_acquire(theirs) != step:
@@ -72,3 +75,9 @@ def meet(host: Host, frame: Frame, signature: int) -> int:
     end_wait(frame)
     host.step = step + 1
     return outcome
+
+
+@compiled
+def meet(host: Host, frame: Frame, signature: int) -> int:
+    raise_flag(host, signature)
+    return await_flags(host, frame, signature)

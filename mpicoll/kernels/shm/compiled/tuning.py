@@ -1,18 +1,15 @@
 """Choosing a large call's method by timing it, since all methods give the same bits.
 
 Which one wins depends on the caches and on where the ranks sit, and that can change in mid-job.
-Timings are kept for each collective and power of two in size: a call count, and each method's cost.
+Timings are kept for each collective and power of two in size.
 """
 
-from ..records import PULLED, STAGED, Host, Plan
+from ..records import METHODS, PULLED, STAGED, Host, Plan
 from .language import compiled
 from .machine import load, store
 
-_METHODS = PULLED + 1
-_CALLS = _METHODS
-_TRIAL = 3
-"""Calls in a row for a method on trial: the first pays for the cache contents of the last."""
-_PERIOD = 96
+_CALLS = METHODS
+_ROUNDS_BETWEEN_TRIALS = 32
 
 
 @compiled
@@ -24,14 +21,14 @@ def usable_methods(host: Host, plan: Plan) -> int:
 def propose(host: Host, plan: Plan) -> int:
     methods, calls = usable_methods(host, plan), load(plan.timings, _CALLS)
     store(plan.timings, _CALLS, calls + 1)
-    if calls < _METHODS * _TRIAL:
-        on_trial = calls // _TRIAL
-    else:
-        on_trial = calls // _PERIOD % _METHODS if calls % _PERIOD < _TRIAL else _METHODS
-    if methods >> on_trial & 1:
-        return on_trial
+    # The first method gets a second turn, as the very first calls pay for page faults.
+    rounds = calls // plan.trial
+    if rounds <= METHODS or rounds % _ROUNDS_BETWEEN_TRIALS == 0:
+        on_trial = (rounds + 1) % METHODS
+        if methods >> on_trial & 1:
+            return on_trial
     best = STAGED
-    for method in range(_METHODS):
+    for method in range(METHODS):
         cost = load(plan.timings, method)
         if methods >> method & 1 and 0 < cost < load(plan.timings, best):
             best = method
