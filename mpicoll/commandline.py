@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from mpicoll.settings import Settings
 
 SCHEMA_VERSION = 1
 _BYTES_PER_RANK = 128 << 20
+_REPORT_SECONDS = 5.0
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -63,10 +65,8 @@ class RankCommand(click.Command):
         except UnavailableError as error:
             echo(f"mpicoll: {error}", err=True)
             ctx.exit(ExitStatus.UNAVAILABLE)
-        except click.UsageError:
-            if not _speaks_for_all():
-                ctx.exit(ExitStatus.USAGE)
-            raise
+        except click.UsageError as error:
+            _refuse(ctx, error)
 
     def start_ranks(self, count: int, command: Sequence[str]) -> NoReturn:
         """Run `command` on `count` ranks, and exit as they do."""
@@ -83,9 +83,7 @@ class RankCommand(click.Command):
             echo(f"mpicoll: {error}", err=True)
             status = ExitStatus.UNAVAILABLE
         except click.UsageError as error:
-            if _speaks_for_all():
-                click.echo(f"mpicoll: {error.format_message()}", err=True)
-            status = ExitStatus.USAGE
+            _refuse(ctx, error)
         except MpicollError as error:
             # Every rank speaks, because rank 0 may be the one that is stuck or gone.
             click.echo(f"mpicoll: rank {_world_rank()}: {error}", err=True)
@@ -201,14 +199,27 @@ def _world_rank() -> int:
     return mpi.COMM_WORLD.rank if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
 
 
-def _speaks_for_all() -> bool:
-    """Whether this rank reports a mistake that all ranks find, perhaps before MPI has started."""
+def _refuse(ctx: click.Context, error: click.UsageError) -> NoReturn:
+    """Report wrong usage once for the job, even if it is found before MPI has started."""
+    message = f"mpicoll {ctx.info_name}: {error.format_message()}"
+    everyone: Any = None
     if launch.started_by():
-        # Ranks that left before rank 0 had spoken would have the launcher end it.
         with suppress(UnavailableError):
-            runtime.start_mpi()
+            everyone = runtime.start_mpi().COMM_WORLD
             lifecycle.install()
-    return _world_rank() == 0
+    if everyone is None or everyone.rank == 0:
+        click.echo(message, err=True)
+        for rank in range(1, everyone.size if everyone else 1):
+            everyone.send(None, rank)
+        ctx.exit(ExitStatus.USAGE)
+    reported, deadline = everyone.irecv(source=0), time.monotonic() + _REPORT_SECONDS
+    while not reported.test()[0]:
+        if time.monotonic() > deadline:
+            # Rank 0 has found nothing wrong: this host's variables or plug-ins differ.
+            click.echo(f"{message} (rank {everyone.rank} on {os.uname().nodename})", err=True)
+            lifecycle.abort(ExitStatus.USAGE)
+        time.sleep(0.01)
+    ctx.exit(ExitStatus.USAGE)
 
 
 def _check_environment() -> None:

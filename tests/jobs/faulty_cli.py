@@ -8,6 +8,7 @@ from mpicoll import Communicator, runtime
 from mpicoll.cli import main
 
 fault = sys.argv.pop(1)
+is_rank_1 = os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1"
 
 
 def spoil(name, damage):
@@ -35,6 +36,8 @@ elif fault == "slow":
     spoil("allreduce", lambda out: time.sleep(0.1 if out.nbytes == 1 << 20 else 0))
 elif fault == "slow-links":
     spoil("sendrecv", lambda out: time.sleep(0.3 if out.nbytes == 1 << 18 else 0))
-elif fault == "absent" and os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+elif fault == "absent" and is_rank_1:
     time.sleep(600)
+elif fault == "setting" and is_rank_1:
+    os.environ["MPICOLL_TIMEOUT"] = "soon"
 main(prog_name="mpicoll")

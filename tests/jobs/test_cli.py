@@ -72,6 +72,13 @@ def test_wrong_usage_under_mpiexec_is_reported_once(run_ranks, words, cause):
     assert (job.returncode, job.stderr.count(cause)) == (2, 1), job.stderr
 
 
+@pytest.mark.slow
+def test_a_bad_variable_on_one_rank_ends_the_job_and_names_it(run_ranks):
+    job = run_ranks(2, FAULTY, "setting", "bench")
+    assert job.returncode == 2
+    assert re.search(r"MPICOLL_TIMEOUT .*'soon' \(rank 1 on ", job.stderr), job.stderr
+
+
 def test_check_names_the_rank_and_host_with_wrong_values(run_ranks):
     report = report_of(run_ranks(2, FAULTY, "wrong", "check", "--json", "--expect-hosts=2"), 1)
     host = report["hosts"][0]["name"]
