@@ -14,6 +14,7 @@ from ..streams import Work
 from .messages import Exchange
 
 _CHECK_PERIOD = 0.05
+_NAP = 0.3e-3
 
 
 class MessageWork(Work[Any]):
@@ -23,8 +24,9 @@ class MessageWork(Work[Any]):
         self._wait: MessageWait | None = None
         self._lock = threading.Lock()
         self._stream.messages[self] = None
-        self._advance()
-        if not self._finished and self._stream.threaded:
+        if all(part.done for part in exchange.pending):
+            self._advance()
+        elif self._stream.threaded:
             _courier.carry(self, exchange)
 
     def __str__(self) -> str:
@@ -75,10 +77,15 @@ class MessageWork(Work[Any]):
     def _complete(self) -> None:
         self._stream.check_process()
         backoff = Backoff()
-        self._advance()
-        while not self._finished:
-            backoff.idle(self)
+        try:
+            _courier.stand_ins += 1
             self._advance()
+            while not self._finished:
+                if not backoff.spin(self._stream.ring):
+                    backoff.idle(self)
+                self._advance()
+        finally:
+            _courier.stand_ins -= 1
 
     def _end(self, result: Any, error: BaseException | None) -> None:
         self._exchange = self._wait = None
@@ -92,6 +99,8 @@ class MessageWork(Work[Any]):
 class _Courier:
     def __init__(self) -> None:
         self.in_flight: dict[MessageWork, None] = {}
+        self.stand_ins = 0
+        """Threads that are in wait() for a message, and so move all messages themselves."""
         self._ready: deque[MessageWork] = deque()
         self._backoff = Backoff()
         self._worker = Worker("mpicoll messages", self._deliver)
@@ -118,7 +127,9 @@ class _Courier:
                 for work in tuple(self.in_flight):
                     work._advance()
                 check_at = now + max(_CHECK_PERIOD, (time.monotonic() - now) / IDLE_SHARE)
-            if self.in_flight:
+            if self.stand_ins:  # Polling would only take the GIL from them.
+                time.sleep(max(_NAP, self._backoff.sleep_time))
+            elif self.in_flight:
                 # An error here has broken a ring, and its works will raise it.
                 with suppress(Exception):
                     self._backoff.idle(self)

@@ -16,6 +16,8 @@ DRAIN_LIMIT = 4 << 30
 """The most bytes of messages that a ring holds before their receives are posted."""
 _BOOKKEEPING_BYTES = 512
 _ALWAYS_DRAINED = 4096
+_PUSHED_AT_ONCE = 256 << 10
+"""Copying more would keep the caller of an asynchronous send from its own work."""
 
 Transfer = Iterator[bool]
 """Each step moves what it can and says whether that was anything. It ends with the transfer."""
@@ -141,7 +143,8 @@ class Mailbox:
             else:
                 send.transfer = self.routes[peer].post(peer, envelope, payload)
                 self._outgoing.setdefault(peer, deque()).append(send)
-                self._push(peer)
+                if envelope.nbytes <= _PUSHED_AT_ONCE:
+                    self._push(peer)
         return send
 
     def receive(self, receive: Receive) -> None:

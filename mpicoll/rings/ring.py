@@ -12,7 +12,7 @@ from . import mpi_link, state, threads
 from .family import Family, Member, abandoned
 from .mailbox import Mailbox
 
-IDLE_SHARE = 0.015
+IDLE_SHARE = 0.01
 """How much of a core each chore of a waiting rank may take, however much there is to do."""
 _FEW_RINGS = 16
 _LEFT, _BROKE, _ASK, _ANSWER = range(4)

@@ -12,6 +12,8 @@ from .ring import IDLE_SHARE, Ring, serve
 
 _SPIN = 100e-6
 _SLEEP_AFTER = 4e-3
+_SLEEP_SHARE = 32
+"""A sleep lasts this fraction of the wait so far."""
 _LONGEST_SLEEP = 10e-3
 _LIVENESS_PERIOD = 0.25
 _ANSWER_TIME = 0.5
@@ -33,6 +35,18 @@ class Backoff:
     def waited(self) -> float:
         return time.monotonic() - self.since
 
+    @property
+    def sleep_time(self) -> float:
+        return min(self.waited / _SLEEP_SHARE, _LONGEST_SLEEP)
+
+    def spin(self, ring: Ring) -> bool:
+        """Whether the wait is still so short that the caller is to poll again at once."""
+        if self.waited >= _SPIN:
+            return False
+        if ring.family.crowded:
+            yield_core()
+        return True
+
     def idle(self, activity: object, chore: Callable[[], object] = bool) -> None:
         """Do `chore`, serve all rings once, and give up the core if that moved nothing."""
         began = time.monotonic()
@@ -46,7 +60,7 @@ class Backoff:
         else:
             # With very many rings, serving them is itself the cost to keep small.
             longest = min(max(_LONGEST_SLEEP, (time.monotonic() - began) / IDLE_SHARE), 0.25)
-            time.sleep(min(quiet / 32, longest))
+            time.sleep(min(quiet / _SLEEP_SHARE, longest))
 
 
 class Wait(Backoff):
@@ -74,10 +88,8 @@ class Wait(Backoff):
 
     def pause(self) -> None:
         """Call between polls. Raises, and breaks the ring, once waiting is in vain."""
-        if time.monotonic() - self.since >= _SPIN:
+        if not self.spin(self.ring):
             self.linger()
-        elif self.ring.family.crowded:
-            yield_core()
 
     def linger(self) -> None:
         """`pause`, for a caller that has done its own spinning."""

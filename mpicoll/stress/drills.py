@@ -15,7 +15,7 @@ from ..conformance.cases import CALLS, DTYPES, MANY, Case, Setting
 from ..conformance.compare import Fault, difference
 from ..conformance.tolerance import same_but_for_nan_payloads
 from ..conformance.trial import pieces_of, start_call
-from ..dtypes import REDUCTIONS
+from ..dtypes import COMPLEXES, FLOATS, REDUCTIONS
 
 _VARIANTS = 3
 _SIZES = (1 << 10, 64 << 10, None)
@@ -110,4 +110,5 @@ def _compare(found: Any, expected: Any, how: str) -> Fault | None:
         alike = found.shape == expected.shape and found.dtype == expected.dtype
         if alike and found.tobytes() == expected.tobytes():
             return None
-    return difference(found, expected, same_but_for_nan_payloads, how)
+    has_nan = expected is not None and expected.dtype in (*FLOATS, *COMPLEXES)
+    return difference(found, expected, same_but_for_nan_payloads if has_nan else None, how)
