@@ -29,6 +29,10 @@ class Memory:
             return None
         return 0 if first is second else int(second.ctypes.data - first.ctypes.data)
 
+    def bounds(self, array: Any) -> tuple[int, int]:
+        """The addresses of an array's first byte, and of the one after its last."""
+        return np.lib.array_utils.byte_bounds(array)
+
     def from_host(self, array: np.ndarray) -> Any:
         """A new C-contiguous array with the values of `array`."""
         return np.array(array, order="C")

@@ -63,9 +63,9 @@ class Engine:
     def barrier(self) -> None:
         self.meet(Request(BARRIER.name), self._after_barrier)
 
-    def meet(self, request: Request, then: Callable[[], T]) -> T:
-        """Agree on a call that has no arrays, and do its work."""
-        return self._guarded(self._meet, request, then)
+    def meet(self, request: Request, then: Callable[[], T], signature: int = 0) -> T:
+        """Agree on a call that has no arrays, and do its work. `signature` saves signing it."""
+        return self._guarded(self._meet, request, then, signature or sign(request.essence()))
 
     def reject(self, name: str, error: Exception) -> NoReturn:
         """Take this rank's place in collective `name`, tell the others of `error`, and raise it."""
@@ -213,8 +213,8 @@ class Engine:
             error.args = (f"{name}: {error}",)
         raise _InStep(error)
 
-    def _meet(self, request: Request, then: Callable[[], T]) -> T:
-        while not self._agree(sign(request.essence()), request):
+    def _meet(self, request: Request, then: Callable[[], T], signature: int) -> T:
+        while not self._agree(signature, request):
             self._compare(request)
         return then()
 

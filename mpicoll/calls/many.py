@@ -1,51 +1,127 @@
 """allreduce_many: many arrays reduced as a few."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import arrays, dtypes
-from ..arrays import CPU, Operand
+from ..arrays import Operand
 from ..collectives import ALLREDUCE
+from . import direct
+from .buckets import NAME, Bucket, Schedule, overwritten
 from .engine import Engine
-from .requests import Options, Request
 
-NAME = "allreduce_many"
-_BUCKET_BYTES = 4 << 20
-_LARGEST_FUSED_BYTES = 256 << 10
+_MOST_SCHEDULES = 64
 
 
-def allreduce_many(engine: Engine, xs: Any, op: Any, out: Any) -> list[Any]:
-    try:
-        sources, targets, reduction = _check(xs, op, out)
-    except Exception as error:
-        engine.reject(NAME, error)
-    described = tuple(
-        (dtypes.encode(dtypes.native(each.data.dtype)), each.data.shape, each.device)
-        for each in sources
-    )
-    engine.meet(Request(NAME, reduction, arrays=described), type(None))
-    results: list[Any] = [None] * len(sources)
-    for bucket in _buckets(sources):
-        if len(bucket) == 1:
-            (i,) = bucket
-            place = None if out is None else out[i]
-            results[i] = engine.collective(ALLREDUCE, xs[i], place, Options(reduction))
-            continue
-        fused = np.concatenate([sources[i].data for i in bucket], axis=None)
-        engine.collective(ALLREDUCE, fused, fused, Options(reduction))
-        start = 0
-        for i in bucket:
-            source = sources[i]
-            part = fused[start : start + source.data.size].reshape(source.data.shape)
-            start += part.size
-            if targets is None:
-                results[i] = arrays.present(part, source, source.form)
-            else:
-                np.copyto(targets[i].data, part)
-                results[i] = out[i]
-    return results
+class Many:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lists = engine.shortcuts.lists
+        self._schedules: dict[tuple[Any, str], tuple[Schedule, object]] = {}
+
+    def allreduce(self, xs: Any, op: Any, out: Any) -> list[Any]:
+        if type(xs) in (list, tuple) and type(op) is str:
+            sources = tuple(xs)
+            key = self._lists.survey(sources, False)
+            if (known := self._schedules.get((key, op))) is not None:
+                if out is None:
+                    return self._run_plain(known[0], sources, None)
+                if (
+                    type(out) in (list, tuple)
+                    and self._lists.survey(each := tuple(out), True) == key
+                ):
+                    return self._run_plain(known[0], sources, each)
+        return self._run_any(xs, op, out)
+
+    def _run_plain(
+        self, schedule: Schedule, xs: tuple[Any, ...], out: tuple[Any, ...] | None
+    ) -> list[Any]:
+        """For contiguous NumPy arrays, with no work in Python for each of them."""
+        lists = self._lists
+        self._engine.meet(schedule.request, type(None), schedule.signature)
+        if out is None:
+            out = tuple(map(np.empty, schedule.shapes, schedule.dtypes))
+        elif len(schedule.buckets) + len(schedule.alone) > 1:
+            spans = np.empty((2, 2, len(xs)), np.int64)
+            lists.locate(xs, spans[0, 0])
+            lists.locate(out, spans[1, 0])
+            spans[:, 1] = spans[:, 0] + schedule.nbytes
+            if endangered := set(overwritten(spans[0].T, spans[1].T)):
+                xs = tuple(x.copy() if i in endangered else x for i, x in enumerate(xs))
+        for bucket in schedule.buckets:
+            lists.pack(fused := np.empty(bucket.length, bucket.dtype), xs, bucket.pieces)
+            lists.unpack(self._reduce(schedule, fused, fused), out, bucket.pieces)
+        for i in schedule.alone:
+            self._reduce(schedule, xs[i], out[i])
+        return list(out)
+
+    def _run_any(self, xs: Any, op: Any, out: Any) -> list[Any]:
+        try:
+            sources, targets, reduction = _check(xs, op, out)
+        except Exception as error:
+            self._engine.reject(NAME, error)
+        inputs = tuple(each.data for each in sources)
+        places = None if targets is None else tuple(each.data for each in targets)
+        key = self._lists.survey(inputs, False)
+        if key and all(x.dtype.isnative for x in inputs):
+            schedule = self._schedule((key, op), sources, reduction)
+            is_plain = places is None or self._lists.survey(places, True) == key
+        else:
+            described = tuple((each.data.dtype, each.data.shape, each.device) for each in sources)
+            schedule, is_plain = self._schedule((described, op), sources, reduction), False
+        if is_plain:
+            results = self._run_plain(schedule, inputs, places)
+        else:
+            results = self._run_strided(schedule, sources, targets)
+        if out is not None:
+            return list(out)
+        return [arrays.present(y, x, x.form) for y, x in zip(results, sources, strict=True)]
+
+    def _run_strided(
+        self, schedule: Schedule, sources: list[Operand], targets: list[Operand] | None
+    ) -> list[Any]:
+        self._engine.meet(schedule.request, type(None), schedule.signature)
+        xs = [each.data for each in sources]
+        if targets is None:
+            shapes = zip(sources, schedule.shapes, schedule.dtypes, strict=True)
+            out = [each.memory.empty(shape, dtype) for each, shape, dtype in shapes]
+        else:
+            out = [each.data for each in targets]
+            for i in overwritten(_spans(sources), _spans(targets)):
+                memory = sources[i].memory
+                xs[i] = memory.empty(schedule.shapes[i], schedule.dtypes[i])
+                memory.copy(xs[i], sources[i].data)
+        for bucket in schedule.buckets:
+            fused = np.concatenate([xs[i] for i in bucket.indices], axis=None, dtype=bucket.dtype)
+            _spread(self._reduce(schedule, fused, fused), out, bucket)
+        for i in schedule.alone:
+            self._reduce(schedule, xs[i], out[i])
+        return out
+
+    def _reduce(self, schedule: Schedule, x: Any, out: Any) -> Any:
+        return direct.run(self._engine, ALLREDUCE, x, out, schedule.reduction, 0, 0, None)
+
+    def _schedule(self, key: tuple[Any, str], sources: list[Operand], reduction: str) -> Schedule:
+        if key not in self._schedules:
+            if len(self._schedules) >= _MOST_SCHEDULES:
+                self._schedules.clear()
+            # A survey goes by the addresses of the dtypes, so those have to stay alive.
+            self._schedules[key] = Schedule(sources, reduction), [x.data.dtype for x in sources]
+        return self._schedules[key][0]
+
+
+def _spans(operands: list[Operand]) -> np.ndarray:
+    return np.array([each.memory.bounds(each.data) for each in operands], np.int64).reshape(-1, 2)
+
+
+def _spread(fused: np.ndarray, out: Sequence[np.ndarray], bucket: Bucket) -> None:
+    start = 0
+    for i in bucket.indices:
+        stop = start + out[i].size
+        out[i][...] = fused[start:stop].reshape(out[i].shape)
+        start = stop
 
 
 def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | None, str]:
@@ -72,20 +148,3 @@ def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | N
                 f"but xs[{i}] is {x.shape} on {source.device}"
             )
     return sources, targets, reduction
-
-
-def _buckets(sources: list[Operand]) -> Iterator[list[int]]:
-    """The indices of arrays to reduce together. Large arrays go alone, to save the copy."""
-    filling: dict[dtypes.DType, tuple[list[int], int]] = {}
-    for i, source in enumerate(sources):
-        nbytes, dtype = source.data.nbytes, dtypes.native(source.data.dtype)
-        if nbytes > _LARGEST_FUSED_BYTES or source.device != CPU:
-            yield [i]
-            continue
-        bucket, filled = filling.pop(dtype, ([], 0))
-        bucket.append(i)
-        if filled + nbytes >= _BUCKET_BYTES:
-            yield bucket
-        else:
-            filling[dtype] = bucket, filled + nbytes
-    yield from (bucket for bucket, _ in filling.values())

@@ -117,9 +117,10 @@ def check(
 
 def as_counts(counts: Any) -> Any:
     """Counts from any sequence or array, in a form that can be hashed."""
-    counts = counts.tolist() if hasattr(counts, "tolist") else counts
-    if not isinstance(counts, Sequence):
-        return counts
+    if type(counts) is not list and type(counts) is not tuple:
+        counts = counts.tolist() if hasattr(counts, "tolist") else counts
+        if not isinstance(counts, Sequence):
+            return counts
     try:
         return tuple(map(operator.index, counts))
     except TypeError:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..calls import service
+from ..calls import many, service
 from ..calls.engine import Engine
 
 
@@ -15,6 +15,7 @@ class Base:
         self._ring = engine.ring
         self._stream = self._service.stream
         self._messages = self._service.messages
+        self._many = many.Many(engine)
         self._replay = engine.shortcuts.replay
         self._replay_message = engine.shortcuts.exchange
 

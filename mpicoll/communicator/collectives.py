@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..calls import direct, many, objects
+from ..calls import direct, objects
 from ..calls.requests import Options, as_counts
 from ..collectives import (
     ALLGATHER,
@@ -40,7 +40,7 @@ class Collectives(Base):
         """`allreduce` of each array of a list, fused into few transfers. Returns a list."""
         if async_op:
             xs, out = (list(each) if isinstance(each, list) else each for each in (xs, out))
-        return self._in_order(async_op, many.allreduce_many, self._engine, xs, op, out)
+        return self._in_order(async_op, self._many.allreduce, xs, op, out)
 
     def reduce(
         self, x: Any, op: str = "sum", *, root: int = 0, out: Any = None, async_op: bool = False

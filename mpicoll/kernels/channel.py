@@ -1,7 +1,7 @@
 """What mpicoll's own CPU backends add to the contract: they carry a ring's agreement."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,19 @@ def _miss(*arguments: Any) -> Any:
     return MISS
 
 
+class Lists(NamedTuple):
+    """Work on a tuple of arrays, all but the first only for one whose survey is not 0."""
+
+    survey: Callable[..., int] = lambda arrays, writable: 0
+    """A hash of the dtypes and shapes, or 0 unless all are contiguous NumPy arrays."""
+    locate: Callable[..., Any] = _miss
+    """(arrays, addresses): fill in where each begins."""
+    pack: Callable[..., Any] = _miss
+    """(fused, arrays, pieces): copy the pieces, rows of (index, bytes), one after the other."""
+    unpack: Callable[..., Any] = _miss
+    """The same, the other way."""
+
+
 class Shortcuts:
     """Entry points that repeat a call without going through Python. This base knows no call.
 
@@ -40,6 +53,7 @@ class Shortcuts:
     """The same, for a thread that already has the ring to itself."""
     exchange: Callable[..., Any] = staticmethod(_miss)
     """(x, dest, tag, out, source) -> result, or SENT. A peer of None skips that half."""
+    lists = Lists()
 
     def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
         """Have `replay(*arguments)` run `call`, whose result has `shape`."""

@@ -29,6 +29,7 @@ ENTRY_PREFIX = "mpicoll_entry_"
 ENTRIES = (
     *("attempt", "replay", "replay_in_turn", "call_key"),
     *("poll", "push", "pull", "exchange", "layout_key"),
+    *("survey", "locate", "pack", "unpack"),
 )
 _BUILD_SECONDS = 300
 _LOCK_SECONDS = 60

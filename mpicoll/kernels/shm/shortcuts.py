@@ -10,7 +10,7 @@ import numpy as np
 
 from ...backend import Call
 from ...collectives import Shape
-from ..channel import Shortcuts, in_place_offset
+from ..channel import Lists, Shortcuts, in_place_offset
 from .link import name_layout
 from .plans import Plans
 from .records import NOBODY, TABLE_SLOTS, Lesson
@@ -51,6 +51,7 @@ class CompiledShortcuts(Shortcuts):
         segment.host.lessons, segment.host.layouts = self._lessons.address, self._layouts.address
         self.replay, self.replay_in_turn = map(segment.bind, ("replay", "replay_in_turn"))
         self.exchange = segment.bind("exchange")
+        self.lists = Lists(*map(segment.bind, Lists._fields))
         self._call_key, self._layout_key = map(segment.bind, ("call_key", "layout_key"))
 
     def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:

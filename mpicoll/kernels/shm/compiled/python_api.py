@@ -38,6 +38,11 @@ def data_of(array: int) -> int:
 
 
 @compiled
+def length_of(array: int) -> int:
+    return load(load(array, _DIMENSIONS), 0)
+
+
+@compiled
 def is_contiguous(array: int) -> bool:
     return load_int32(array + _FLAGS * WORD) & _CONTIGUOUS != 0
 

@@ -1,0 +1,65 @@
+"""Work on every array of a tuple, which Python would spend far longer on than the copies take."""
+
+from ..records import WORD
+from .language import compiled, entry
+from .machine import copy, load, mix, store
+from .python_api import (
+    array_key,
+    as_host,
+    can_take_result,
+    data_of,
+    from_integer,
+    give,
+    is_contiguous,
+    length_of,
+    to_integer,
+    type_of,
+)
+
+_COUNT = object.__basicsize__ // WORD
+_ITEMS = tuple.__basicsize__ // WORD
+
+
+@entry
+def survey(self: int, arguments: int, count: int) -> int:
+    host, arrays = as_host(data_of(self)), load(arguments, 0)
+    writable = to_integer(load(arguments, 1))
+    key = 2
+    for i in range(load(arrays, _COUNT)):
+        array = load(arrays, _ITEMS + i)
+        if type_of(array) != host.ndarray:
+            return from_integer(0)
+        if not (can_take_result(array) if writable else is_contiguous(array)):
+            return from_integer(0)
+        key = mix(key, array_key(host, array))
+    return from_integer(key | 2)
+
+
+@entry
+def locate(self: int, arguments: int, count: int) -> int:
+    arrays, addresses = load(arguments, 0), data_of(load(arguments, 1))
+    for i in range(load(arrays, _COUNT)):
+        store(addresses, i, data_of(load(arrays, _ITEMS + i)))
+    return give(as_host(data_of(self)).none)
+
+
+@compiled
+def _copy_pieces(arguments: int, packing: bool) -> None:
+    place, arrays = data_of(load(arguments, 0)), load(arguments, 1)
+    pieces = data_of(load(arguments, 2))
+    for i in range(length_of(load(arguments, 2))):
+        piece, nbytes = data_of(load(arrays, _ITEMS + load(pieces, 2 * i))), load(pieces, 2 * i + 1)
+        copy(place if packing else piece, piece if packing else place, nbytes)
+        place += nbytes
+
+
+@entry
+def pack(self: int, arguments: int, count: int) -> int:
+    _copy_pieces(arguments, True)
+    return give(as_host(data_of(self)).none)
+
+
+@entry
+def unpack(self: int, arguments: int, count: int) -> int:
+    _copy_pieces(arguments, False)
+    return give(as_host(data_of(self)).none)
