@@ -1,6 +1,6 @@
 """Time torch.distributed on mpicoll beside Gloo, and what a tensor adds to an mpicoll call.
 
-    mpiexec -n 2 python benchmarks/torch_vs_gloo.py [collectives] [others] [ddp] [tensors]
+    mpiexec -n 2 python benchmarks/torch_vs_gloo.py [PART ...]
 
 Both backends run in the same processes, in turns; Gloo uses the loopback interface. Each figure
 is the median, over the rounds, of the slower rank's median call. The exit status is 4 if a target
@@ -12,7 +12,10 @@ import os
 import statistics
 import sys
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import chain, pairwise
+from operator import attrgetter
 from time import perf_counter
 
 import numpy as np
@@ -185,8 +188,18 @@ def tensors(world, groups):
             yield text, tensor - array <= TENSOR_TARGET
 
 
+def other_frameworks(world, groups):
+    makers = {"paddle": "zeros", "jax": "numpy.zeros"}
+    for name in filter(find_spec, makers):
+        x = attrgetter(makers[name])(import_module(name))([4], "float32")
+        arrays = [np.zeros(4, np.float32), x]
+        for label, out in (("allreduce(x, out=array)", arrays[0]), ("allreduce(x)", None)):
+            array, tensor = race(world, [partial(world.allreduce, x, out=out) for x in arrays])
+            yield f"{label}: a {name} tensor adds {(tensor - array) * 1e6:.2f} µs", True
+
+
 def main():
-    parts = {part.__name__: part for part in (collectives, others, ddp, tensors)}
+    parts = {part.__name__: part for part in (collectives, others, ddp, tensors, other_frameworks)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     chosen = parser.parse_args().parts or list(parts)

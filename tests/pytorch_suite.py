@@ -62,7 +62,7 @@ def run_one(suite, tests, name, rank):
     if reason is not None and not LIFTED.search(reason):
         return "skipped", reason
     if reason is not None and "monitored_barrier" in name:
-        return "skipped", "PyTorch allows monitored_barrier only on a backend named gloo"
+        return "skipped", "Tests Gloo's own monitored_barrier"
     # These build their CPU model only for backends that they know by name.
     suite.BACKEND = "mpi" if "accumulate_gradients" in name else BACKEND
     test = tests(name)

@@ -129,6 +129,10 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
         return self._start(transfers.barrier, timeout or opts, [])
 
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        """A barrier with its own timeout. Every timeout names all the missing ranks."""
+        self.barrier(timeout=timeout).wait()
+
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     alltoall_base = all_to_all_single

@@ -163,6 +163,8 @@ def test_the_groups_own_short_forms(world, default_group):  # noqa: F811
     default_group.broadcast(x := of(world.rank), root=world.size - 1).wait()
     same(x, of(world.size - 1))
     default_group.barrier().wait()
+    default_group.monitored_barrier(timedelta(seconds=50))
+    assert default_group.comm.timeout == 100
 
 
 @pytest.mark.parametrize("shape", [(4, 3), (700, 300)])
@@ -210,7 +212,7 @@ def test_subgroups(world):
         ([0, 2], {}),
         ([2, 1], {"sort_ranks": False}),
         ([1], {"timeout": timedelta(seconds=7)}),
-        ([0, 1], {"use_local_synchronization": True}),
+        ([0, 1, 2], {"use_local_synchronization": True}),
     ]:
         group = dist.new_group(ranks, **options)
         if world.rank in ranks:
