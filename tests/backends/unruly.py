@@ -77,4 +77,7 @@ class AnyOrder(Narrow):
         return Support("native", "any order") if collective.reduces else Support(None, "no")
 
     def fold(self, level, op):
-        return super().fold(level[::-1], op)
+        total = super().fold(level[::-1], "sum" if op == "avg" else op)
+        if op == "avg":
+            total.view(total.real.dtype)[:] *= 1 / len(level)
+        return total
