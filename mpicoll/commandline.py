@@ -195,8 +195,8 @@ def host_memory() -> int:
 
 
 def _world_rank() -> int:
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi.COMM_WORLD.rank if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
+    MPI = runtime.running_mpi()
+    return MPI.COMM_WORLD.rank if MPI else 0
 
 
 def _refuse(ctx: click.Context, error: click.UsageError) -> NoReturn:

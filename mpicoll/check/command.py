@@ -24,9 +24,9 @@ from ..commandline import (
 )
 from ..communicator import Communicator
 from ..errors import MpicollError, name_ranks
+from ..world import init
 from . import speeds, survey, values, verdicts
 from .speeds import Speed
-from .startup import start_world
 from .survey import BackendState
 from .values import Outcome
 
@@ -38,7 +38,7 @@ _MOST_LINKS_SHOWN = 10
 @json_option
 def info(as_json: bool) -> None:
     """Show the MPI library, the launcher, the hosts and which backends can be used."""
-    with start_world(_TIMEOUT) as world:
+    with init(backend="reference", timeout=_TIMEOUT) as world:
         hosts = survey.hosts(world)
         states = [state for state, _ in survey.backends(world)]
         with world.dup(backend="auto") as comm:
@@ -107,7 +107,8 @@ def info(as_json: bool) -> None:
 def check(timeout: float, as_json: bool, **demands: Any) -> ExitStatus:
     """Verify each collective on each usable backend, and time each host and link."""
     try:
-        with start_world(timeout) as world:
+        # The reference is trusted with the verdicts on the other backends.
+        with init(backend="reference", timeout=timeout) as world:
             return _check(world, as_json, **demands)
     except MpicollError as error:
         if as_json:

@@ -125,7 +125,7 @@ def test_check_times_out_on_a_stalled_rank_and_names_its_host(run_ranks):
 def test_check_times_out_when_a_rank_never_starts_mpi(run_ranks):
     job = run_ranks(2, FAULTY, "absent", "check", "--timeout=2")
     assert job.returncode != 0
-    assert "MPI has not started" in job.stderr
+    assert re.search(r"rank 0 on \S+ has waited 2 s for the other ranks", job.stderr), job.stderr
 
 
 def test_bench_prints_the_columns_of_nccl_tests_and_draws(tmp_path):

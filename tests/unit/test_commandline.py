@@ -4,7 +4,7 @@ import pytest
 from click import BadParameter
 from click.testing import CliRunner
 
-from mpicoll.cli import COMMANDS, main
+from mpicoll.cli import main
 from mpicoll.commandline import Names, Sizes, format_size
 
 
@@ -63,7 +63,7 @@ def test_a_bad_variable_is_wrong_usage(variable):
     assert "'soon'" in result.stderr
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", main.commands)
 def test_every_command_has_help(command):
     result = CliRunner().invoke(main, [command, "-h"])
     assert result.exit_code == 0
