@@ -18,9 +18,8 @@ AUTO = "auto"
 _BUILT_IN = {
     "reference": "mpicoll.kernels.reference:Reference",
     "shm": "mpicoll.kernels.shm:SharedMemory",
+    "twolevel": "mpicoll.kernels.twolevel:TwoLevel",
 }
-_FASTEST_FIRST = ("shm",)
-"""What `auto` tries for host arrays before it settles for the reference."""
 
 T = TypeVar("T")
 
@@ -156,12 +155,10 @@ class Backends:
             backend.close()
 
     def _start_fastest(self) -> None:
-        for name in _FASTEST_FIRST:
-            try:
-                self._start(name)
-                return
-            except UnavailableError as error:
-                self._passed_over.append(str(error))
+        try:
+            self._start("shm" if self._group.local_size == self._group.size else "twolevel")
+        except UnavailableError as error:
+            self._passed_over.append(str(error))
 
     def _start(self, name: str) -> None:
         def probed() -> type[Backend]:

@@ -17,7 +17,7 @@ from . import library, mapping, regions
 from .link import PipeLink
 from .plans import Plans
 from .records import Plan
-from .segment import MOST_RANKS, Segment
+from .segment import Segment
 from .shortcuts import CompiledShortcuts
 
 _PROCESSORS = ("x86_64", "aarch64")
@@ -37,20 +37,21 @@ class SharedMemory(Channel):
 
     def __init__(self, group: RingGroup) -> None:
         super().__init__(group)
-        if group.local_size < group.size:
-            raise UnavailableError(f"the ranks are on {len(set(group.hosts))} hosts")
-        if group.size > MOST_RANKS:
-            raise UnavailableError(f"it serves at most {MOST_RANKS} ranks, not {group.size}")
-        self._segment = Segment(group)
-        self._plans = Plans(self._segment)
+        self._segment, self._plans = self._set_up(group)
         self._attempt = self._segment.bind("attempt")
         nothing = (NOTHING,) * group.size
         self._meeting = self._plans.get(Call(BARRIER, BOOL, None, 0, nothing, nothing, 0, 0))
         self.shortcuts = CompiledShortcuts(self._segment, self._plans)
 
+    def _set_up(self, group: RingGroup) -> tuple[Segment, Plans]:
+        if group.local_size < group.size:
+            raise UnavailableError(f"the ranks are on {len(set(group.hosts))} hosts")
+        segment = Segment(group)
+        return segment, Plans(segment)
+
     def open(self) -> None:
         mailbox, link = self.group.ring.mailbox, PipeLink(self._segment)
-        here = set(self.group.ranks)
+        here = set(self._segment.group.ranks)
         mailbox.route([link if rank in here else old for rank, old in enumerate(mailbox.routes)])
 
     def agree(self, signature: int) -> bool:
@@ -61,16 +62,16 @@ class SharedMemory(Channel):
         return self._run(self._plans.get(call), x, out)
 
     def empty(self, shape: Shape, dtype: DType) -> np.ndarray:
-        nbytes = prod(shape) * dtype.itemsize
-        if nbytes < self._plans.large_bytes or self.group.size == 1:
+        group, nbytes = self._segment.group, prod(shape) * dtype.itemsize
+        if nbytes < self._plans.large_bytes or group.size == 1:
             return np.empty(shape, dtype)
         part = mapping.whole_pages(nbytes)
         try:
-            memory = mapping.share(self.group, part)
+            memory = mapping.share(group, part)
         except UnavailableError:
             return np.empty(shape, dtype)
         regions.register(memory)
-        return np.ndarray(shape, dtype, memory.view(), self.group.rank * part)
+        return np.ndarray(shape, dtype, memory.view(), group.rank * part)
 
     def close(self) -> None:
         self._segment.close()

@@ -118,6 +118,8 @@ class Plan(ctypes.Structure):
     """A collective call."""
 
     signature: int
+    program: int
+    """Unless 0, a `programs.Program` that stands for all the fields below."""
     block: int
     parts: int
     """One `Part` for each rank."""

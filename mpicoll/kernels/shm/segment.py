@@ -2,12 +2,12 @@
 
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...errors import PeerError
+from ...errors import PeerError, UnavailableError
 from ...rings.group import RingGroup
 from ...rings.mailbox import Pending
 from ...rings.waiting import MessageWait, Wait
@@ -54,6 +54,8 @@ class Segment:
     def __init__(self, group: RingGroup) -> None:
         self.group = group
         ring, rank, size = group.ring, group.rank, group.size
+        if size > MOST_RANKS:
+            raise UnavailableError(f"it serves at most {MOST_RANKS} ranks on a host, not {size}")
         chunk = ring.settings.chunk
         share = max(_power_of_two(_SHARED_OUT_BYTES // max(size - 1, 1)), _SMALLEST_SHARE)
         self.lane_capacity = chunk(min(share, _LANE_BYTES))
@@ -125,7 +127,7 @@ class Segment:
         self._kept.append(array)
         return int(array.ctypes.data)
 
-    def _missing(self) -> list[int]:
+    def _missing(self) -> Sequence[int]:
         step, words = self.host.step, self._mapping.view().view(np.int64)
         stride = HEADER_BYTES // WORD
         flags = words[(1 + step % 2) * stride :: 2 * stride][: self.group.size].tolist()

@@ -44,7 +44,7 @@ class Table:
 class CompiledShortcuts(Shortcuts):
     def __init__(self, segment: Segment, plans: Plans) -> None:
         self._plans = plans
-        self._rank = segment.group.rank
+        self._rank = segment.group.ring.rank
         self._lessons, self._layouts = Table(), Table()
         self._keys: dict[int, list[int]] = {}
         self._layout_lock = threading.Lock()

@@ -5,6 +5,7 @@ from ....rings.state import DISAGREED as MET_IN_VAIN
 from ..records import NOBODY, PULLED, STAGED, STREAMED, Frame, Host, Lesson, Plan
 from .announcing import all_mapped, announce, any_overwritten, chosen_method
 from .direct import fold_and_push, fold_mapped, pull
+from .interpreter import run_program
 from .language import compiled, entry, view_as
 from .machine import finish_streaming, load, mix, nanoseconds, store
 from .python_api import (
@@ -81,7 +82,9 @@ def _run(host: Host, plan: Plan, x: int, out: int) -> int:
     begin_collective(frame, x, out)
     host.busy = 1
     host.users += 1
-    if plan.large:
+    if plan.program:
+        outcome = run_program(host, frame, plan)
+    elif plan.large:
         outcome = _large(host, frame, plan)
     else:
         if plan.block >= KEEP_GIL_BYTES:
@@ -144,6 +147,10 @@ def _repeat(host: Host, lesson: Lesson, x: int, result: int) -> int:
     if outcome == DISAGREED:
         store(host.state, MET_IN_VAIN, 1)
         return give(host.miss)
+    if outcome == RAISED and plan.program:
+        # Never freed, because MPI may still be working on them.
+        give(x)
+        give(result)
     return give(result) if outcome == AGREED else 0
 
 

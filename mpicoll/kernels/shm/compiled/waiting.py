@@ -51,6 +51,17 @@ def pause_briefly(host: Host, frame: Frame) -> bool:
 
 
 @compiled
+def abandon(host: Host) -> None:
+    """Note that an exception is taking this rank out of a call."""
+    # Peers that are reading this rank's arrays must learn of it before those can change.
+    store_release(host.deserter, host.rank + 1)
+    fence()
+    store(host.state, ABANDONED, 1)
+    store(host.state, MAIL, 1)
+    store(host.state, GATE, load(host.state, GATE) + 1)
+
+
+@compiled
 def linger(host: Host, frame: Frame) -> bool:
     """Give Python one turn at waiting. False, with the GIL held, if that raised."""
     hold_gil(frame)
@@ -61,12 +72,7 @@ def linger(host: Host, frame: Frame) -> bool:
     result = call(frame.linger) if frame.linger != 0 else 0
     if result == 0:
         decref(frame.linger)
-        # Peers that are reading this rank's arrays must learn of it before those can change.
-        store_release(host.deserter, host.rank + 1)
-        fence()
-        store(host.state, ABANDONED, 1)
-        store(host.state, MAIL, 1)
-        store(host.state, GATE, load(host.state, GATE) + 1)
+        abandon(host)
         return False
     decref(result)
     release_gil(frame)

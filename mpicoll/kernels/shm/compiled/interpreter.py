@@ -1,0 +1,222 @@
+"""Running a `Program`."""
+
+import ctypes
+from typing import Any
+
+from llvmlite import ir
+
+from ..programs import (
+    APPLY,
+    AWAIT,
+    CHECK,
+    COPY,
+    EVERY_BEAT,
+    FINISH,
+    IN_OUT,
+    IN_X,
+    PLACES,
+    RECEIVE,
+    SEND,
+    SIGNAL,
+    STAMP,
+    Network,
+    Place,
+    Program,
+    Step,
+)
+from ..records import WORD, Frame, Host, Plan
+from .language import I64, address_of, compiled, primitive, view_as
+from .machine import (
+    I32,
+    Builder,
+    copy,
+    finish_streaming,
+    load,
+    load_acquire,
+    pointer,
+    store,
+    store_release,
+    stream,
+    swap_float_mode,
+)
+from .python_api import call, decref
+from .steps import AGREED, DISAGREED, RAISED
+from .vectors import apply
+from .waiting import abandon, end_wait, hold_gil, linger, pause_briefly, release_gil
+
+_PLACES_AT, _PLACE_BYTES = ctypes.sizeof(Step), ctypes.sizeof(Place)
+_STEP_BYTES = _PLACES_AT + PLACES * _PLACE_BYTES
+_DONE_AT = Network.done.offset  # type: ignore[attr-defined]
+_MOST_ARGUMENTS = 7
+
+_as_network, _as_program, _as_step, _as_place = (
+    view_as(Network),
+    view_as(Program),
+    view_as(Step),
+    view_as(Place),
+)
+
+
+@primitive
+def call_pending(b: Builder, pending: Any) -> Any:
+    """Call the C function at `pending` with the words after it, of which it may ignore some."""
+    function, *arguments = (
+        b.load(pointer(b, b.add(pending, I64(n * WORD)))) for n in range(1 + _MOST_ARGUMENTS)
+    )
+    kind = ir.FunctionType(I32, [I64] * _MOST_ARGUMENTS)
+    return b.sext(b.call(pointer(b, function, kind), arguments), I64)
+
+
+@compiled
+def _in_python(host: Host, frame: Frame, function: int) -> bool:
+    hold_gil(frame)
+    result = call(function)
+    if result == 0:
+        decref(frame.linger)
+        abandon(host)
+        return False
+    decref(result)
+    release_gil(frame)
+    return True
+
+
+@compiled
+def _mpi(
+    host: Host, frame: Frame, network: Network, function: int, first: int, second: int, third: int
+) -> bool:
+    """Call `function`, whose later arguments are in place. False if that raised."""
+    store(network.pending, 0, function)
+    store(network.pending, 1, first)
+    store(network.pending, 2, second)
+    store(network.pending, 3, third)
+    if network.relay == 0:
+        network.error = call_pending(network.pending)
+    elif not _in_python(host, frame, network.relay):
+        return False
+    return network.error == 0 or _in_python(host, frame, network.complain)
+
+
+@compiled
+def _begin(
+    host: Host, frame: Frame, network: Network, step: Step, data: int, nbytes: int, request: int
+) -> bool:
+    store(network.pending, 4, step.subject)
+    store(network.pending, 5, step.detail)
+    store(network.pending, 6, network.communicator)
+    store(network.pending, 7, request)
+    network.unfinished += 1
+    network.done = 1
+    if step.action == SEND:
+        network.messages_sent += 1
+        network.bytes_sent += nbytes
+    function = network.isend if step.action == SEND else network.irecv
+    return _mpi(host, frame, network, function, data, nbytes, network.byte)
+
+
+@compiled
+def _finish(host: Host, frame: Frame, network: Network, request: int) -> bool:
+    done = address_of(network) + _DONE_AT
+    while _mpi(host, frame, network, network.test, request, done, network.status):
+        if network.done != 0:
+            network.unfinished -= 1
+            end_wait(frame)
+            return True
+        if not (pause_briefly(host, frame) or linger(host, frame)):
+            break
+    return False
+
+
+@compiled
+def _await(host: Host, frame: Frame, network: Network, flag: int) -> bool:
+    while load_acquire(flag) < network.beat:
+        # MPI moves a message only while it is called, and another host may be waiting for one.
+        if network.unfinished != 0:
+            store(network.pending, 4, address_of(network) + _DONE_AT)
+            store(network.pending, 5, network.status)
+            rank, tag, communicator = network.rank, network.tag, network.communicator
+            if not _mpi(host, frame, network, network.iprobe, rank, tag, communicator):
+                return False
+        if not (pause_briefly(host, frame) or linger(host, frame)):
+            return False
+    end_wait(frame)
+    return True
+
+
+@compiled
+def _address(frame: Frame, step: Step, index: int, chunk: int) -> int:
+    place = _as_place(address_of(step) + _PLACES_AT + index * _PLACE_BYTES)
+    base = frame.x if place.base == IN_X else frame.out if place.base == IN_OUT else 0
+    turn = chunk if chunk < place.period else chunk % place.period
+    return base + place.offset + turn * place.stride
+
+
+@compiled
+def _compute(frame: Frame, step: Step, chunk: int, count: int) -> None:
+    first, second = _address(frame, step, 0, chunk), _address(frame, step, 1, chunk)
+    if step.action == APPLY:
+        target, twin = _address(frame, step, 2, chunk), _address(frame, step, 3, chunk)
+        mode = swap_float_mode(0)
+        apply(step.subject, first, second, target, twin, count, step.detail)
+        swap_float_mode(mode)
+    elif first != second and step.action == COPY:
+        copy(second, first, count)
+    elif first != second:
+        stream(second, first, count)
+        finish_streaming()
+
+
+@compiled
+def _take(
+    host: Host, frame: Frame, network: Network, step: Step, chunk: int, signature: int, outcome: int
+) -> int:
+    """Take one step. Ranks that disagree still exchange notes, but touch no array."""
+    count = step.scale * min(step.width, step.limit - chunk * step.stride)
+    if count <= 0:
+        return outcome
+    action, first, went_well = step.action, _address(frame, step, 0, chunk), True
+    if action <= APPLY:
+        if outcome == AGREED:
+            _compute(frame, step, chunk, count)
+    elif action <= RECEIVE:
+        request = _address(frame, step, 1, chunk)
+        went_well = _begin(host, frame, network, step, first, count, request)
+    elif action == FINISH:
+        went_well = _finish(host, frame, network, first)
+    elif action == STAMP:
+        store(first, 0, signature)
+        store(first, 1, outcome)
+    elif action == CHECK:
+        if load(first, 0) != signature or load(first, 1) != AGREED:
+            return DISAGREED
+    elif action == SIGNAL:
+        store_release(first, network.beat)
+    elif action == AWAIT:
+        went_well = _await(host, frame, network, first)
+    return outcome if went_well else RAISED
+
+
+@compiled
+def _play(host: Host, frame: Frame, program: Program, signature: int) -> int:
+    network, outcome = _as_network(program.network), AGREED
+    for beat in range(program.beats):
+        network.beat += 1
+        for index in range(program.length):
+            step = _as_step(program.steps + index * _STEP_BYTES)
+            chunk = 0 if step.phase == EVERY_BEAT else beat - step.phase
+            if 0 <= chunk < program.chunks:
+                outcome = _take(host, frame, network, step, chunk, signature, outcome)
+                if outcome == RAISED:
+                    return RAISED
+    return outcome
+
+
+@compiled
+def run_program(host: Host, frame: Frame, plan: Plan) -> int:
+    # MPI may wait for a lock whose holder is calling back into Python.
+    release_gil(frame)
+    program = _as_program(plan.program)
+    if program.before != 0:
+        outcome = _play(host, frame, _as_program(program.before), plan.signature)
+        if outcome != AGREED:
+            return outcome
+    return _play(host, frame, program, plan.signature)

@@ -1,0 +1,5 @@
+"""Shared memory inside each host, and MPI between hosts."""
+
+from .backend import TwoLevel
+
+__all__ = ["TwoLevel"]

@@ -1,0 +1,134 @@
+"""Choosing a call's algorithm and chunk size. Every choice is the same on all ranks."""
+
+from collections.abc import Callable
+from functools import cache
+
+from ...backend import Call
+from ...collectives import BROADCAST
+from ..shm.records import LINE
+from . import large, pairwise, small
+from .chunks import Cut
+from .folding import order_matters, partial_dtype
+from .routes import Placement, Routes
+from .writer import Site, Writer, whole_lines
+
+_SMALL_BYTES = 64 << 10
+"""The longest payload of a message that rides on the agreement."""
+_LEADER_BYTES = 256 << 10
+"""The most that a leader reduces for its host, before sharing the work pays."""
+_CHUNK_BYTES = 1 << 20
+_LANE_BYTES = 128 << 10
+"""The least of a chunk that is worth a lane of its own."""
+_MOST_LANES = 8
+_STAGING_BYTES = 4 << 20
+"""Shared memory for each rank."""
+_STREAMED_BYTES = 8 << 20
+_PAIR_BYTES = 512 << 10
+_ALL_PAIRS_BYTES = 8 << 20
+_WIDEST_ITEM = 16
+
+
+class Planner:
+    def __init__(self, placement: Placement, bound: Callable[[int], int]) -> None:
+        """`bound` turns a usual size into the one that the ring's settings allow."""
+        self.placement = placement
+        self.by_rank = Routes(placement, placement.by_rank())
+        self.by_host = Routes(placement, placement.by_host())
+        self.capacity = bound(_SMALL_BYTES)
+        self.most_nodes: dict[Routes, int] = {}
+        """The most subtrees in any host's message. It is filled in from all ranks' `own_nodes`."""
+        self._bound = bound
+        self._fewest, self._most = (pick(map(len, placement.hosts)) for pick in (min, max))
+        self._copies = cache(large.staged_copies)
+
+    def own_nodes(self) -> list[int]:
+        """For each order, the most subtrees that this rank sends at once in a small call."""
+        return [
+            max((len(round.nodes_sent) for round in routes.rounds), default=1)
+            if self.placement.local_rank == 0
+            else 1
+            for routes in (self.by_rank, self.by_host)
+        ]
+
+    def staging_bytes(self) -> int:
+        """The shared memory that large calls need for each rank of a host with several."""
+        copies = max(map(self._copies, (self.by_rank, self.by_host)))
+        # A chunk is rounded up by an element for each rank, or to whole lines of elements.
+        rounding = (self.placement.size + 2 * LINE) * _WIDEST_ITEM
+        return whole_lines(_STAGING_BYTES + int(copies * rounding))
+
+    def is_small(self, call: Call) -> bool:
+        if call.reduction is None:
+            return small.Parcels.board_bytes(call) <= self.capacity
+        length = call.block * (self.placement.size if call.collective.splits else 1)
+        nodes = self.most_nodes[self._routes(call)]
+        itemsize = (partial_dtype(call) if self.placement.size > 2 else call.dtype).itemsize
+        fits = nodes * length * itemsize <= self.capacity
+        return fits and self._most * length * call.dtype.itemsize <= _LEADER_BYTES
+
+    def write(self, site: Site, call: Call) -> Writer:
+        """The steps of `call`. Unless it is small, the ranks must have agreed on it."""
+        routes, collective = self._routes(call), call.collective
+        if self.is_small(call):
+            writer = Writer(site)
+            cargo = (small.Partials if collective.reduces else small.Parcels)(writer, routes, call)
+            small.write(writer, routes, cargo, self.capacity)
+            return writer
+        if collective.reduces:
+            return self._reduction(site, routes, call)
+        if collective is BROADCAST or not (collective.splits or collective.to_root):
+            return self._move(site, routes, call)
+        width = min(_PAIR_BYTES, max(_ALL_PAIRS_BYTES // self.placement.size, 16 << 10))
+        width = self._bound(min(width, _STAGING_BYTES // (pairwise.PHASES * self._most)))
+        writer = Writer(site, -(-call.block * call.dtype.itemsize // width))
+        pairwise.write(writer, self.placement, call, width)
+        return writer
+
+    def _routes(self, call: Call) -> Routes:
+        return self.by_rank if order_matters(call) else self.by_host
+
+    def _reduction(self, site: Site, routes: Routes, call: Call) -> Writer:
+        itemsize, splits = call.dtype.itemsize, call.collective.splits
+        length = call.block * (self.placement.size if splits else 1)
+        most, lanes = self._measure(routes, length, partial_dtype(call).itemsize)
+        if splits:
+            cut, own = Cut.by_rank(routes, call.sends, most, lanes)
+        else:
+            cut = Cut.whole(routes, length, most, lanes)
+        writer, streamed = Writer(site, cut.chunks), self._is_streamed(call.block * itemsize)
+        pipeline = large.Pipeline(writer, routes, cut, call, itemsize, streamed)
+        if splits:
+            pipeline.reduce_scatter(own)
+        else:
+            pipeline.allreduce()
+        return writer
+
+    def _move(self, site: Site, routes: Routes, call: Call) -> Writer:
+        itemsize, joins = call.dtype.itemsize, call.collective.joins
+        blocks = [slice(part.start * itemsize, part.stop * itemsize) for part in call.receives]
+        length = max(block.stop for block in blocks)
+        most, lanes = self._measure(routes, length, 1)
+        if joins:
+            cut, own = Cut.by_rank(routes, blocks, most, lanes)
+        else:
+            cut = Cut.whole(routes, length, most, lanes)
+        writer = Writer(site, cut.chunks)
+        pipeline = large.Pipeline(writer, routes, cut, call, 1, self._is_streamed(length))
+        if joins:
+            pipeline.allgather(own)
+        else:
+            pipeline.broadcast()
+        return writer
+
+    def _measure(self, routes: Routes, length: int, itemsize: int) -> tuple[int, int]:
+        """The most elements in a chunk, and the number of lanes."""
+        lanes = min(self._fewest, _MOST_LANES)
+        nbytes = _CHUNK_BYTES * lanes
+        if copies := self._copies(routes):
+            nbytes = min(nbytes, int(_STAGING_BYTES / copies))
+        most = max(1, self._bound(nbytes) // itemsize)
+        worthwhile = min(length, most) * itemsize // self._bound(_LANE_BYTES * lanes) * lanes
+        return most, max(1, min(lanes, worthwhile))
+
+    def _is_streamed(self, nbytes: int) -> bool:
+        return nbytes >= 16 * self._bound(_STREAMED_BYTES // 16)

@@ -1,0 +1,1 @@
+"""Programs that test_hosts.py runs on loopback hosts."""
