@@ -1,5 +1,6 @@
 """`mpicoll check` and `mpicoll info`."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -24,6 +25,7 @@ from ..commandline import (
 )
 from ..communicator import Communicator
 from ..errors import MpicollError, name_ranks
+from ..settings import UNSET
 from ..world import init
 from . import speeds, survey, values, verdicts
 from .speeds import Speed
@@ -38,14 +40,15 @@ _MOST_LINKS_SHOWN = 10
 @json_option
 def info(as_json: bool) -> None:
     """Show the MPI library, the launcher, the hosts and which backends can be used."""
-    with init(backend="reference", timeout=_TIMEOUT) as world:
+    variables = {k: v for k, v in sorted(os.environ.items()) if k.startswith("MPICOLL_")}
+    with _start() as world:
         hosts = survey.hosts(world)
         states = [state for state, _ in survey.backends(world)]
         with world.dup(backend="auto") as comm:
             auto = comm.backend
         if world.rank:
             return
-        found = survey.software()
+        found = survey.software() | {"environment": variables}
     if as_json:
         echo_json({**found, "hosts": hosts, "backends": list(map(asdict, states)), "auto": auto})
         return
@@ -85,9 +88,8 @@ def info(as_json: bool) -> None:
 @click.option(
     "--timeout",
     type=Positive(),
-    default=_TIMEOUT,
     metavar="SECONDS",
-    help="Exit with 1 after this long without progress.",
+    help=f"Exit with 1 after this long without progress; MPICOLL_TIMEOUT or {_TIMEOUT:g}.",
 )
 @click.option(
     "--min-busbw",
@@ -104,11 +106,10 @@ def info(as_json: bool) -> None:
 )
 @click.option("--size", type=Sizes(), default="4M", help="At which speeds are measured.")
 @json_option
-def check(timeout: float, as_json: bool, **demands: Any) -> ExitStatus:
+def check(timeout: float | None, as_json: bool, **demands: Any) -> ExitStatus:
     """Verify each collective on each usable backend, and time each host and link."""
     try:
-        # The reference is trusted with the verdicts on the other backends.
-        with init(backend="reference", timeout=timeout) as world:
+        with _start(timeout) as world:
             return _check(world, as_json, **demands)
     except MpicollError as error:
         if as_json:
@@ -175,6 +176,12 @@ def _check(
     if not status:
         echo(f"OK: all values are right on {', '.join(s.name for s in states if s.usable)}")
     return status
+
+
+def _start(timeout: float | None = None) -> Communicator:
+    """Ring 0 on the reference, which is trusted with the verdicts on the other backends."""
+    usual = UNSET if os.getenv("MPICOLL_TIMEOUT", "").strip() else _TIMEOUT
+    return init(backend="reference", timeout=timeout or usual)
 
 
 def _values_table(states: Sequence[BackendState], outcomes: Sequence[Outcome]) -> str:

@@ -91,5 +91,4 @@ def software() -> dict[str, Any]:
             "mpiexec": mpiexec,
         },
         "started_by": launch.started_by(),
-        "environment": {k: v for k, v in sorted(os.environ.items()) if k.startswith("MPICOLL_")},
     }
