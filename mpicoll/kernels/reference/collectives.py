@@ -8,6 +8,7 @@ import numpy as np
 from ...arrays import as_bytes
 from ...backend import Call
 from ...collectives import BARRIER, BROADCAST
+from ...dtypes import DType
 from ...rings.group import RingGroup
 from ..channel import Channel
 from .numerics import fold
@@ -27,6 +28,10 @@ class Reference(Channel):
         self._move_chunk = chunk(_MOVE_CHUNK)
         self._fold_chunk = chunk(min(_FOLD_CHUNK, _FOLD_MEMORY // group.size))
         self._others = [rank for rank in range(group.size) if rank != group.rank]
+        self._spare = _NO_BYTES
+
+    def close(self) -> None:
+        self._spare = _NO_BYTES
 
     def agree(self, signature: int) -> bool:
         # After each round a rank speaks for twice as many of the ranks below it.
@@ -117,7 +122,7 @@ class Reference(Channel):
         assert call.reduction is not None
         rank, longest = self.group.rank, len(blocks[0])
         step = self._fold_chunk // call.dtype.itemsize
-        inbox = np.empty((self.group.size, min(step, longest)), call.dtype)
+        inbox = self._inbox(min(step, longest), call.dtype)
         for start in range(0, longest, step):
             chunk = slice(start, start + step)
             own = blocks[rank][chunk]
@@ -130,6 +135,13 @@ class Reference(Channel):
             )
             fold(parts, call.reduction, reduced)
             yield chunk, reduced
+
+    def _inbox(self, length: int, dtype: DType) -> np.ndarray:
+        """A row for each rank. Kept between calls, as fresh pages cost more than the sums do."""
+        nbytes = self.group.size * length * dtype.itemsize
+        if len(self._spare) < nbytes:
+            self._spare = np.empty(nbytes, np.uint8)
+        return self._spare[:nbytes].view(dtype).reshape(self.group.size, length)
 
     def _exchange(self, sends: dict[int, np.ndarray], receives: dict[int, np.ndarray]) -> None:
         self.group.transfer(

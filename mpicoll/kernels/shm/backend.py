@@ -14,6 +14,7 @@ from ...errors import MpicollError, UnavailableError
 from ...rings.group import RingGroup
 from ..channel import Channel
 from . import library, mapping, regions
+from .geometry import MOST_RANKS, whole_pages
 from .link import PipeLink
 from .plans import Plans
 from .records import Plan
@@ -65,7 +66,7 @@ class SharedMemory(Channel):
         group, nbytes = self._segment.group, prod(shape) * dtype.itemsize
         if nbytes < self._plans.large_bytes or group.size == 1:
             return np.empty(shape, dtype)
-        part = mapping.whole_pages(nbytes)
+        part = whole_pages(nbytes)
         try:
             memory = mapping.share(group, part)
         except UnavailableError:

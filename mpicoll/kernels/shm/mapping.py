@@ -46,10 +46,6 @@ class Mapping:
         return np.asarray(self)
 
 
-def whole_pages(nbytes: int) -> int:
-    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-
-
 def share(group: RingGroup, part_bytes: int) -> Mapping:
     """Map zeroed memory on all ranks, or raise UnavailableError on all. Collective."""
     nbytes = part_bytes * group.size

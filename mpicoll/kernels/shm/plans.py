@@ -40,7 +40,7 @@ _PLAN_WORDS = len(Plan._fields_)
 
 class Plans:
     def __init__(self, segment: Segment) -> None:
-        self._segment = segment
+        self._geometry = segment.geometry
         self._size = segment.group.size
         self._settings = segment.group.ring.settings
         self._scale = _CROWDED_FACTOR if segment.group.ring.family.crowded else 1
@@ -99,7 +99,7 @@ class Plans:
             plan.widen, plan.narrow = map(address, kernel_names.conversions(dtype))
 
     def _choose_route(self, plan: Plan, same_for_all: bool) -> None:
-        size, segment = self._size, self._segment
+        size, geometry = self._size, self._geometry
         redundant = self._threshold(_REDUNDANT_BYTES * self._scale, 2)
         # Of two ranks, one reduces to the root while the other is already copying the next chunk.
         plan.in_slices = (
@@ -108,9 +108,9 @@ class Plans:
         if plan.block <= HEADER_PAYLOAD and (same_for_all or size == 2) and not plan.in_slices:
             plan.via, capacity = HEADER, LINE
         elif same_for_all and size > 2 and not plan.in_slices:
-            plan.via, capacity = BOARD, segment.board_capacity
+            plan.via, capacity = BOARD, geometry.board_bytes
         else:
-            plan.via, capacity = LANE, segment.lane_capacity
+            plan.via, capacity = LANE, geometry.lane_bytes
         usual = _LONG_CHUNK_BYTES if plan.block >= 2 * _LONG_CHUNK_BYTES else _CHUNK_BYTES
         chunk = max(min(usual, _STEP_BYTES // (size - 1)), _CHUNK_BYTES // 8) & -LINE
         plan.chunk = min(chunk * self._scale, capacity)

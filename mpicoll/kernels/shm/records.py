@@ -58,7 +58,7 @@ class Host(ctypes.Structure):
     boards: int
     board_bytes: int
     lanes: int
-    lane_bytes: int
+    lane_stride: int
     rank_bytes: int
     """From one rank's boards, lanes and pipes to the next one's."""
     sources: int

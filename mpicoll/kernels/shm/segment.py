@@ -1,4 +1,4 @@
-"""One ring's shared memory: how it is laid out, and this rank's `Host` record for it."""
+"""One ring's shared memory: this rank's `Host` record for it, and Python's part in its waits."""
 
 import ctypes
 import time
@@ -13,6 +13,7 @@ from ...rings.mailbox import Pending
 from ...rings.waiting import MessageWait, Wait
 from ..channel import MISS, SENT
 from . import library, mapping, regions
+from .geometry import lay_out
 from .records import (
     HEADER_BYTES,
     KNOWN_LAYOUTS,
@@ -26,12 +27,6 @@ from .records import (
     Host,
 )
 
-MOST_RANKS = 1024
-_SHARED_OUT_BYTES = 2 << 20
-"""For all of a rank's lanes, and again for all of its pipes."""
-_SMALLEST_SHARE = 4 << 10
-_LANE_BYTES = 256 << 10
-_PIPE_BYTES = 512 << 10
 _FRAGMENT_BYTES = 32 << 10
 _STREAMED_MESSAGE_BYTES = 16 << 20
 _SPINS = 256
@@ -44,10 +39,6 @@ def words_of(record: ctypes.Structure | ctypes.Array[Any]) -> np.ndarray:
     return np.frombuffer(memoryview(record).cast("B"), np.int64)
 
 
-def _power_of_two(most: int) -> int:
-    return 1 << most.bit_length() - 1
-
-
 class Segment:
     """Making it is collective."""
 
@@ -57,32 +48,22 @@ class Segment:
         if size > MOST_RANKS:
             raise UnavailableError(f"it serves at most {MOST_RANKS} ranks on a host, not {size}")
         chunk = ring.settings.chunk
-        share = max(_power_of_two(_SHARED_OUT_BYTES // max(size - 1, 1)), _SMALLEST_SHARE)
-        self.lane_capacity = chunk(min(share, _LANE_BYTES))
-        self.board_capacity = chunk(_LANE_BYTES) if size > 2 else 0
+        self.geometry = geometry = lay_out(size, chunk)
+        self._mapping = mapping.share(group, geometry.rank_bytes)
+        base = self._mapping.address
         self.host = host = Host(rank=rank, size=size, step=1, can_pull=1, ring_size=ring.size)
         host.spins = 0 if ring.family.crowded else _SPINS
-        host.pipe_bytes = _power_of_two(min(share, _PIPE_BYTES, 4 * chunk(_PIPE_BYTES)))
-        host.fragment = min(_FRAGMENT_BYTES, host.pipe_bytes // 4)
-        host.cells = min(max(host.pipe_bytes // (8 * LINE), 8), 256)
-        host.streamed_message = 16 * chunk(_STREAMED_MESSAGE_BYTES // 16)
-        # The padding keeps the lanes' first lines from competing for one set of the cache.
-        host.lane_bytes, host.board_bytes = self.lane_capacity + HEADER_BYTES, self.board_capacity
-
-        # Each rank's part has room for the control words, though only the first one's is used.
-        boards = (1 + 2 * size) * HEADER_BYTES
-        lanes = boards + 2 * host.board_bytes
-        pipes = lanes + (size - 1) * host.lane_bytes
-        pipe_bytes = HEADER_BYTES + host.cells * LINE + host.pipe_bytes
-        host.rank_bytes = mapping.whole_pages(pipes + (size - 1) * pipe_bytes)
-        self._mapping = mapping.share(group, host.rank_bytes)
-        base = self._mapping.address
         host.deserter, host.headers = base, base + HEADER_BYTES
-        host.boards, host.lanes = base + boards, base + lanes
+        host.boards, host.board_bytes = base + geometry.boards, geometry.board_bytes
+        host.lanes, host.lane_stride = base + geometry.lanes, geometry.lane_stride
+        host.cells, host.pipe_bytes = geometry.cells, geometry.pipe_bytes
+        host.rank_bytes = geometry.rank_bytes
+        host.fragment = min(_FRAGMENT_BYTES, host.pipe_bytes // 4)
+        host.streamed_message = 16 * chunk(_STREAMED_MESSAGE_BYTES // 16)
 
         def pipe(sender: int, receiver: int) -> int:
-            index = sender - (sender > receiver)
-            return base + receiver * host.rank_bytes + pipes + index * pipe_bytes
+            pipes = base + receiver * geometry.rank_bytes + geometry.pipes
+            return pipes + (sender - (sender > receiver)) * geometry.pipe_stride
 
         self._kept: list[object] = []
         self.known_layouts = np.zeros((size, KNOWN_LAYOUTS), np.int64)

@@ -32,7 +32,7 @@ def _place(host: Host, via: int, sender: int, receiver: int, step: int) -> int:
     if via == BOARD:
         return host.boards + sender * host.rank_bytes + (step & 1) * host.board_bytes
     owner, other = (sender, receiver) if step & 1 else (receiver, sender)
-    return host.lanes + owner * host.rank_bytes + (other - (other > owner)) * host.lane_bytes
+    return host.lanes + owner * host.rank_bytes + (other - (other > owner)) * host.lane_stride
 
 
 @compiled

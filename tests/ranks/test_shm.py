@@ -1,0 +1,136 @@
+"""What is particular to shm: its methods for large calls, its fast path and its mappings."""
+
+import gc
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mpicoll.kernels.shm import regions
+from mpicoll.kernels.shm.records import METHODS, PULLED, STAGED, STREAMED
+from tests.ranks.checks import REPEATS, WITH_ARRAYS, assert_same, check, everyone, expected
+
+pytestmark = pytest.mark.mpi(min_size=2)
+
+
+@pytest.fixture
+def shm(world):
+    with world.dup(backend="shm") as ring:
+        yield ring
+
+
+@pytest.fixture
+def shrunk(world, monkeypatch):
+    monkeypatch.setenv("MPICOLL_CHUNK_BYTES", "256")
+    with world.dup(backend="shm") as ring:
+        yield ring
+
+
+def timed_methods(ring):
+    timings = ring._engine.channel._plans._timings.values()
+    return {method for each in timings for method in range(METHODS) if each[method]}
+
+
+def python_calls(action):
+    """The names of the Python functions that `action` enters, but for waiting."""
+    names = Counter()
+
+    def note(frame, event, _):
+        # A wait that outlasts compiled code's patience calls back into Python.
+        callers = []
+        while frame is not None and frame.f_code is not action.__code__:
+            callers.append(frame.f_code.co_name)
+            frame = frame.f_back
+        if event == "call" and callers and not {"linger", "_begin_wait"} & set(callers):
+            names[callers[0]] += 1
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+def mappings():
+    return Path("/proc/self/maps").read_text().count("memfd:mpicoll")
+
+
+@pytest.mark.parametrize("call", WITH_ARRAYS)
+def test_every_method_of_a_large_call_gives_the_same_bits(shrunk, call):
+    for out in ("given", "in-place", "new"):
+        check(shrunk, call, dtype="float16", shape=(3001,), out=out, root=1)
+    moves = call not in ("allreduce", "reduce", "reduce_scatter")
+    assert timed_methods(shrunk) >= {STAGED} | ({STREAMED, PULLED} if moves else set())
+
+
+def test_a_repeated_call_runs_no_python_below_the_method(shm):
+    x, out = np.arange(5.0) + shm.rank, np.empty(5)
+
+    def action():
+        shm.allreduce(x, out=out)
+        shm.allgather(x[::2])
+        shm.barrier()
+
+    for _ in REPEATS:
+        action()
+    assert python_calls(action) == {"allreduce": 1, "allgather": 1, "barrier": 1}
+    assert_same(out, expected(shm, "allreduce", [np.arange(5.0) + r for r in range(shm.size)]))
+
+
+def test_a_long_call_lets_other_threads_run(shm):
+    x, inside, seen = np.ones(4 << 20, np.float32), shm._engine.channel._segment.host, []
+    stop = threading.Event()
+
+    def watch():
+        while not stop.wait(0.0002):
+            seen.append(inside.busy)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    # Every rank goes on until each watcher has had the GIL during a call.
+    for _ in range(200):
+        shm.allreduce(x, "max", out=x)
+        if shm.allreduce(any(seen), "min"):
+            break
+    stop.set()
+    watcher.join()
+    assert any(seen)
+
+
+def test_arrays_from_empty_are_read_where_they_lie(shm):
+    x = shm.empty(50_000, np.float32)
+    for seed in REPEATS:
+        inputs = everyone(shm, x.shape, seed=seed)
+        x[...] = inputs[shm.rank]
+        assert_same(shm.allreduce(x, out=x), expected(shm, "allreduce", inputs))
+    assert timed_methods(shm) == set()
+
+
+def test_mappings_go_with_their_ring_and_their_last_view(world):
+    gc.collect()
+    before, listed = mappings(), len(regions._live)
+    with world.dup(backend="shm") as ring:
+        view = ring.empty(100_000)[5:]
+        assert mappings() == before + 2
+    assert (mappings(), len(regions._live)) == (before + 1, listed + 1)
+    del view
+    assert (mappings(), len(regions._live)) == (before, listed)
+
+
+def test_more_layouts_than_a_pipe_remembers(shm):
+    right, left = (shm.rank + 1) % shm.size, (shm.rank - 1) % shm.size
+    for length in [*range(150), *range(150)]:
+        found = shm.sendrecv(np.arange(length) + shm.rank, right, left)
+        assert_same(found, np.arange(length) + left)
+
+
+def test_a_layout_longer_than_the_pipe(shrunk):
+    right, left = (shrunk.rank + 1) % shrunk.size, (shrunk.rank - 1) % shrunk.size
+    dtype = np.dtype([(f"field_{i}", "i2") for i in range(300)])
+    for round in REPEATS:
+        x, theirs = (np.arange(r + round, r + round + 600, dtype="i2") for r in (shrunk.rank, left))
+        assert_same(shrunk.sendrecv(x.view(dtype), right, left), theirs.view(dtype))
