@@ -14,7 +14,7 @@ from ...errors import MpicollError, UnavailableError
 from ...rings.group import RingGroup
 from ..channel import Channel
 from . import library, mapping, regions
-from .geometry import MOST_RANKS, whole_pages
+from .geometry import whole_pages
 from .link import PipeLink
 from .plans import Plans
 from .records import Plan

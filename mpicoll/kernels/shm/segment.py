@@ -13,7 +13,7 @@ from ...rings.mailbox import Pending
 from ...rings.waiting import MessageWait, Wait
 from ..channel import MISS, SENT
 from . import library, mapping, regions
-from .geometry import lay_out
+from .geometry import MOST_RANKS, lay_out
 from .records import (
     HEADER_BYTES,
     KNOWN_LAYOUTS,
