@@ -11,13 +11,15 @@ from .memory import HOST, Memory
 
 CPU = "cpu"
 ARRAY, NUMPY_SCALAR, PYTHON_SCALAR = range(3)
+_DLPACK_HOST_TYPES = 1, 3, 11
+"""Ordinary memory, and that pinned by CUDA and by ROCm."""
 
 
 class Operand(NamedTuple):
     """An array argument."""
 
     data: Any
-    """The caller's own memory: a NumPy array on the host."""
+    """The caller's own memory: a NumPy array on the host, else an array of `memory`."""
     device: str = CPU
     wrap: Callable[[Any], Any] | None = None
     """Turns a new result into the caller's type, where that is not NumPy's."""
@@ -27,6 +29,25 @@ class Operand(NamedTuple):
     """Makes and copies arrays beside this one."""
 
 
+device_adopters: list[Callable[[Any], Operand | None]] = []
+"""Tried in turn. They come from the registry of backends, which knows the devices."""
+plug_in_memories: dict[str, Memory] = {}
+"""By device type, the memories of the loaded plug-ins that bring arrays of their own."""
+
+
+def is_on_device(value: Any) -> bool:
+    """Whether `value` is an array that the host cannot read."""
+    if value is None or isinstance(value, np.ndarray):
+        return False
+    if (framework := framework_of(value)) is not None:
+        return not framework.on_host(value)
+    if any(memory.owns(value) for memory in plug_in_memories.values()):
+        return True
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] not in _DLPACK_HOST_TYPES
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def adopt(value: Any, role: str = "x") -> Operand:
     """View `value`, the argument called `role`."""
     operand = Operand(value) if type(value) is np.ndarray else _adopt_other(value, role)
@@ -34,9 +55,9 @@ def adopt(value: Any, role: str = "x") -> Operand:
     return operand
 
 
-def adopt_out(value: Any) -> Operand:
-    """View `value` as the place for a result."""
-    operand = adopt(value, "out")
+def adopt_out(value: Any, operand: Operand | None = None) -> Operand:
+    """View `value` as the place for a result, unless `operand` is that view already."""
+    operand = operand or adopt(value, "out")
     if not operand.writable:
         raise TypeError(
             f"out is an immutable {type(value).__name__}; leave out= away and use the result"
@@ -78,6 +99,10 @@ def _adopt_other(value: Any, role: str) -> Operand:
             f"{role} is a {type(value).__name__}, not an array; use allreduce_many for several "
             "arrays, the *_object calls for Python objects, or np.asarray"
         )
+    if framework is not None or is_on_device(value):
+        for adopter in device_adopters:
+            if (operand := adopter(value)) is not None:
+                return operand
     if hasattr(value, "__dlpack__"):
         return Operand(np.from_dlpack(value))
     if hasattr(value, "__array_interface__"):

@@ -105,14 +105,26 @@ class Backend:
         """A line on each device that this process can use, once `probe` has passed. Local."""
         return []
 
+    @classmethod
+    def foresee(cls, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+        """As `supports`, before the backend has started."""
+        if hasattr(cls, collective.name):
+            return Support("native", f"it implements {collective.name}")
+        return Support(None, f"it does not implement {collective.name}")
+
     def __init__(self, group: Group) -> None:
         self.group = group
 
+    def memory_in(self, library: str | None) -> Memory:
+        """`memory`, on the stream that is current now, for the arrays of `library` if given."""
+        return self.memory
+
+    def place(self, ordinals: Sequence[int | None]) -> None:
+        """Learn each rank's device for the next call; None leaves it as it was. Collective."""
+
     def supports(self, collective: Collective, dtype: DType, reduction: str | None) -> Support:
         """How such a call would run. Local, and the same on all ranks."""
-        if hasattr(self, collective.name):
-            return Support("native", f"it implements {collective.name}")
-        return Support(None, f"it does not implement {collective.name}")
+        return self.foresee(collective, dtype, reduction)
 
     def close(self) -> None:
         """Release what the backend holds. Local."""

@@ -15,13 +15,28 @@ class Memory:
     indexing by integers and slices, and `reshape` where they are contiguous.
     """
 
+    ordinal: int | None = None
+    """Which of this process's devices it is."""
+
+    def owns(self, value: Any) -> bool:
+        """Whether `value` is one of its arrays. Only a new kind of device needs to tell."""
+        return False
+
     def empty(self, shape: Shape, dtype: DType) -> Any:
         """A new C-contiguous array."""
         return np.empty(shape, dtype)
 
     def copy(self, target: Any, source: Any) -> None:
-        """Copy by index between arrays of one shape, whatever their strides."""
+        """Copy by index, whatever the strides. `source` may be a NumPy array."""
         np.copyto(target, source)
+
+    def take(self, array: Any, rows: np.ndarray) -> Any:
+        """A new array of these `rows`, given on the host, with zeros for negative ones."""
+        if not len(array):
+            return np.zeros((len(rows), *array.shape[1:]), array.dtype)
+        result = array.take(rows, 0, mode="clip")
+        result[rows < 0] = 0
+        return result
 
     def overlap(self, first: Any, second: Any) -> int | None:
         """Bytes from the start of `first` to that of `second`, or None if they lie apart."""

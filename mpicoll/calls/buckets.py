@@ -13,6 +13,8 @@ NAME = "allreduce_many"
 _BUCKET_BYTES = 1 << 20
 _LARGEST_FUSED_BYTES = 64 << 10
 """A larger array goes alone, as copying it twice would take longer than a call of its own."""
+_DEVICE_SCALE = 16
+"""How much larger both are on a device, which copies faster and takes longer over a call."""
 
 
 class Bucket(NamedTuple):
@@ -39,17 +41,18 @@ class Schedule:
         self.buckets = [self._bucket(indices) for indices in self._group(devices)]
 
     def _group(self, devices: list[str]) -> Iterator[list[int]]:
-        filling: dict[dtypes.DType, tuple[list[int], int]] = {}
+        filling: dict[tuple[dtypes.DType, str], tuple[list[int], int]] = {}
         for i, (dtype, nbytes) in enumerate(zip(self.dtypes, self.nbytes.tolist(), strict=True)):
-            if nbytes > _LARGEST_FUSED_BYTES or devices[i] != CPU:
+            kind, scale = (dtype, devices[i]), 1 if devices[i] == CPU else _DEVICE_SCALE
+            if nbytes > _LARGEST_FUSED_BYTES * scale:
                 self.alone.append(i)
                 continue
-            indices, filled = filling.pop(dtype, ([], 0))
+            indices, filled = filling.pop(kind, ([], 0))
             indices.append(i)
-            if filled + nbytes >= _BUCKET_BYTES:
+            if filled + nbytes >= _BUCKET_BYTES * scale:
                 yield indices
             else:
-                filling[dtype] = indices, filled + nbytes
+                filling[kind] = indices, filled + nbytes
         yield from (indices for indices, _ in filling.values())
 
     def _bucket(self, indices: list[int]) -> Bucket:

@@ -20,6 +20,7 @@ _NAP = 0.3e-3
 class MessageWork(Work[Any]):
     def __init__(self, exchange: Exchange) -> None:
         super().__init__(exchange.stream)
+        self.memory = exchange.memory
         self._exchange: Exchange | None = exchange
         self._wait: MessageWait | None = None
         self._lock = threading.Lock()

@@ -7,7 +7,7 @@ cannot know, such as the root's shape or its peers' counts: a wrong guess only c
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from ..rings.group import RingGroup
 from . import layout, requests
 from .plans import Plan, Rows, make_plan, route
 from .requests import Options, Request, sign
+
+if TYPE_CHECKING:
+    from .device.collectives import DeviceCollectives
 
 _NO_PLAN = 0
 _MOST_PLANS = 1024
@@ -47,6 +50,21 @@ class Engine:
         self.counts_seen: dict[tuple[int, ...], tuple[int, ...]] = {}
         """One object for each tuple of counts, as the shortcuts go by identity."""
         self._plans: dict[Any, Plan] = {}
+        self._devices: DeviceCollectives | None = None
+        self._ordinals: dict[str, tuple[int | None, ...]] = {}
+        """By device type, the device that each rank used last."""
+
+    @property
+    def devices(self) -> "DeviceCollectives":
+        if self._devices is None:
+            from .device.collectives import DeviceCollectives
+
+            self._devices = DeviceCollectives(self.group)
+        return self._devices
+
+    @property
+    def uses_devices(self) -> bool:
+        return self._devices is not None or self.backends.asked_for.device != CPU
 
     def collective(
         self,
@@ -99,26 +117,34 @@ class Engine:
         try:
             source = None if x is None else arrays.adopt(x)
             unwanted = out is None or (collective.to_root and options.root != rank)
-            target = None if unwanted else arrays.adopt_out(out)
+            target = None if unwanted else arrays.adopt_out(out, source if out is x else None)
             model = source if like is None else arrays.adopt(like, "like")
             device = None if (given := target or model) is None else given.device
-            key = _key(collective, options, source, target, device)
+            ordinal = None if device in (None, CPU) else _ordinal(source, given)
+            key = _key(collective, options, source, target, device, ordinal)
             request, plan = None, self._plans.get(key)
             if plan is None:
                 request = requests.check(collective, options, source, device, rank, size)
-                if request.shape is not None and not collective.uneven:
-                    plan = make_plan(collective, request, rank, size)
+                if source is not None and device != source.device:
+                    role = "like" if target is None else "out"
+                    raise ValueError(f"{role} is on {device}, but x is on {source.device}")
+                ordinals = self._ordinals.get(device or CPU, ())
+                placed = device == CPU or (ordinals and ordinals[rank] == ordinal)
+                if request.shape is not None and not collective.uneven and placed:
+                    plan = make_plan(collective, request, rank, size, None, ordinals)
                     plan.check_out(target)
         except Exception as error:
             self._reject(options.label or collective.name, error)
-        result = MISS if plan is None else self._attempt(plan, source, target, options)
+        result = MISS if plan is None else self._attempt(plan, source, target, model, options)
         if result is MISS:
             request = request or requests.check(collective, options, source, device, rank, size)
+            if ordinal is not None:
+                request = request._replace(ordinal=ordinal)
             if plan is None:
                 self._agree(_NO_PLAN, request)
             while result is MISS:
                 plan = self._negotiate(collective, request, options, target)
-                result = self._attempt(plan, source, target, options)
+                result = self._attempt(plan, source, target, model, options)
         assert plan is not None
         if self._plans.get(key) is not plan:
             self._remember(key, plan)
@@ -130,15 +156,22 @@ class Engine:
         return (result, list(plan.counts or ())) if return_counts else result
 
     def _attempt(
-        self, plan: Plan, source: Operand | None, target: Operand | None, options: Options
+        self,
+        plan: Plan,
+        source: Operand | None,
+        target: Operand | None,
+        model: Operand | None,
+        options: Options,
     ) -> Any:
         """The result of `plan`, or MISS if some rank proposed another."""
         call, device = plan.call, plan.request.device or CPU
         if not self._enter(call.signature, plan.request):
             return MISS
+        if device != CPU:
+            return self._attempt_on_device(plan, device, source, target, model)
         backend: Any = self.channel
-        kernel: layout.Kernel = self.channel.attempt
-        if not options.internal and (device != CPU or not self.backends.channel_runs_host_calls):
+        kernel: layout.Kernel | None = None
+        if not options.internal and not self.backends.channel_runs_host_calls:
             if not self.channel.agree(call.signature):
                 return MISS
             backend, kernel = self._choose(plan, device)
@@ -146,18 +179,32 @@ class Engine:
         out = None
         if plan.shape is not None:
             out = backend.memory.empty(plan.shape, call.dtype) if target is None else target.data
-        return out if layout.run(plan, backend, kernel, x, out, self.ring.settings.chunk) else MISS
+        kernel, chunk = kernel or self.channel.attempt, self.ring.settings.chunk
+        return out if layout.run(plan, backend, backend.memory, kernel, x, out, chunk) else MISS
 
-    def _choose(self, plan: Plan, device: str) -> tuple[Any, layout.Kernel]:
+    def _attempt_on_device(self, plan: Plan, device: str, *operands: Operand | None) -> Any:
+        devices = self.devices
+        with devices.timeline.turn:
+            if not self.channel.agree(plan.call.signature):
+                return MISS
+            try:
+                backend = self.backends.ensure(device)
+                backend.place(plan.ordinals)
+            except UnavailableError as error:
+                raise _InStep(error) from None
+            plan.runner = plan.runner or self._choose(plan, device)
+            return devices.run(plan, backend, plan.runner[1], *operands)
+
+    def _choose(self, plan: Plan, device: str) -> tuple[Any, layout.Kernel | None]:
+        """The backend, and its kernel unless it is the channel."""
         call = plan.call
         try:
-            self.backends.ensure(device)
             choice = self.backends.choose(call.collective, device, call.dtype, call.reduction)
         except UnavailableError as error:
             raise _InStep(error) from None
         backend = self.backends.started[choice.backend]
         if backend is self.channel:
-            return backend, self.channel.attempt
+            return backend, None
         method = getattr(backend, call.collective.name)
 
         def kernel(call: Call, x: Any, out: Any) -> bool:
@@ -181,7 +228,13 @@ class Engine:
         elif collective.uneven:
             counts = [each.shape[0] if each.shape else 1 for each in everyone]
             rows = Rows([counts[rank]] * size, counts, max(counts), counts)
-        plan = make_plan(collective, request, rank, size, rows)
+        ordinals: tuple[int | None, ...] = ()
+        if (device := request.device or CPU) != CPU:
+            before = self._ordinals.get(device, (None,) * size)
+            pairs = zip(everyone, before, strict=True)
+            ordinals = tuple(old if new.ordinal is None else new.ordinal for new, old in pairs)
+            self._ordinals[device] = ordinals
+        plan = make_plan(collective, request, rank, size, rows, ordinals)
         try:
             plan.check_out(target)
         except (TypeError, ValueError) as error:
@@ -267,7 +320,11 @@ class Engine:
 
     def close(self) -> None:
         self.forget()
-        self.backends.close()
+        try:
+            if self._devices is not None:
+                self._devices.timeline.close()
+        finally:
+            self.backends.close()
 
     def forget(self) -> None:
         """Drop all plans. Local, since a plan is only ever a proposal."""
@@ -277,17 +334,29 @@ class Engine:
         self.ring.prune_descriptions()
 
 
+def _ordinal(source: Operand | None, place: Any) -> int | None:
+    """Which device the result goes to. The input must be there too."""
+    ordinal: int | None = place.memory.ordinal
+    if source is not None and source.device == place.device and source.memory.ordinal != ordinal:
+        raise ValueError(
+            f"x is on {source.device}:{source.memory.ordinal}, "
+            f"but the result is to be on {place.device}:{ordinal}"
+        )
+    return ordinal
+
+
 def _key(
     collective: Collective,
     options: Options,
     source: Operand | None,
     target: Operand | None,
     device: str | None,
+    ordinal: int | None,
 ) -> Any:
     """What tells calls apart, or None where an argument is too odd to be hashed."""
     x = source and (source.data.shape, source.data.dtype, source.device, source.form)
     out = target and (target.data.shape, target.data.dtype)
-    key = (collective, options, type(options.root), type(options.axis), x, out, device)
+    key = (collective, options, type(options.root), type(options.axis), x, out, device, ordinal)
     try:
         hash(key)
     except TypeError:

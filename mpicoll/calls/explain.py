@@ -16,7 +16,12 @@ def explain(engine: Engine, name: str, x: Any, op: Any) -> Choice:
     engine.ring.check()
     name = str(name).strip().lower()
     if name in _MESSAGES:
-        return engine.backends.choose_for_messages()
+        if not arrays.is_on_device(x):
+            return engine.backends.choose_for_messages()
+        from .device.messages import foresee
+
+        operand = arrays.adopt(x)
+        return Choice(engine.backends.name_for(operand.device), *foresee(engine.ring, operand))
     if name == "allreduce_many":
         name, x = ALLREDUCE.name, x[0] if isinstance(x, list | tuple) and x else x
     if name not in COLLECTIVES:

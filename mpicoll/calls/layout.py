@@ -3,22 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..arrays import CPU
 from ..backend import Backend, Call, Memory
 from ..kernels.channel import in_place_offset
 from .plans import Plan, route
 
-_TILE_BYTES = 8 << 20
+_TILE_BYTES = 1 << 20
+"""Small enough for the temporaries to stay in the cache."""
+_DEVICE_TILE_BYTES = 64 << 20
 
 Kernel = Callable[[Call, Any, Any], bool]
 """Runs a call on flat arrays. False: the ranks disagree, and nothing was written."""
 
 
 def run(
-    plan: Plan, backend: Backend, kernel: Kernel, x: Any, out: Any, chunk: Callable[[int], int]
+    plan: Plan,
+    backend: Backend,
+    memory: Memory,
+    kernel: Kernel,
+    x: Any,
+    out: Any,
+    chunk: Callable[[int], int],
 ) -> bool:
     """Run `plan` from `x` into `out`, either of which may be None."""
-    call, memory = plan.call, backend.memory
-    target = out
+    call, target = plan.call, out
     if x is not None and not _is_plain(x, call):
         x = _copied(memory, x, call)
     if out is not None and not _is_plain(out, call):
@@ -35,7 +43,8 @@ def run(
         else:
             target = memory.empty(out.shape, call.dtype)
     if plan.outer > 1:
-        agreed = _run_in_tiles(plan, backend, kernel, x, target, chunk(_TILE_BYTES))
+        tile = chunk(_TILE_BYTES if plan.request.device == CPU else _DEVICE_TILE_BYTES)
+        agreed = _run_in_tiles(plan, backend, memory, kernel, x, target, tile)
     else:
         agreed = kernel(call, _flat(x), _flat(target))
     if agreed and target is not out:
@@ -58,10 +67,10 @@ def _copied(memory: Memory, array: Any, call: Call) -> Any:
 
 
 def _run_in_tiles(
-    plan: Plan, backend: Backend, kernel: Kernel, x: Any, out: Any, tile: int
+    plan: Plan, backend: Backend, memory: Memory, kernel: Kernel, x: Any, out: Any, tile: int
 ) -> bool:
     """Blocks along a later axis are interleaved: regroup them a bounded tile at a time."""
-    call, memory, rank, size = plan.call, backend.memory, backend.group.rank, backend.group.size
+    call, rank, size = plan.call, backend.group.rank, backend.group.size
     collective, dtype = call.collective, call.dtype
     inner = call.block // plan.outer
     most = max(1, tile // (size * max(1, dtype.itemsize)))

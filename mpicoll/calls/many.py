@@ -1,12 +1,13 @@
 """allreduce_many: many arrays reduced as a few."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import arrays, dtypes
-from ..arrays import Operand
+from ..arrays import CPU, Operand
 from ..collectives import ALLREDUCE
 from . import direct
 from .buckets import NAME, Bucket, Schedule, overwritten
@@ -94,6 +95,13 @@ class Many:
                 xs[i] = memory.empty(schedule.shapes[i], schedule.dtypes[i])
                 memory.copy(xs[i], sources[i].data)
         for bucket in schedule.buckets:
+            if sources[bucket.indices[0]].device != CPU:
+                memories = [
+                    each[i].memory for each in (sources, targets or sources) for i in bucket.indices
+                ]
+                reduce = partial(self._reduce, schedule)
+                self._engine.devices.reduce_fused(bucket, memories, xs, out, reduce)
+                continue
             fused = np.concatenate([xs[i] for i in bucket.indices], axis=None, dtype=bucket.dtype)
             _spread(self._reduce(schedule, fused, fused), out, bucket)
         for i in schedule.alone:
@@ -128,6 +136,7 @@ def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | N
     if not isinstance(xs, list | tuple):
         raise TypeError(f"xs must be a list of arrays, got {type(xs).__name__}")
     sources = [arrays.adopt(x, f"xs[{i}]") for i, x in enumerate(xs)]
+    _check_one_device(sources)
     reduction = dtypes.name_reduction(op)
     for dtype in {source.data.dtype for source in sources}:
         dtypes.check_reduction(op, dtypes.native(dtype))
@@ -147,4 +156,11 @@ def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | N
                 f"out[{i}] is {place.shape} on {target.device}, "
                 f"but xs[{i}] is {x.shape} on {source.device}"
             )
+    _check_one_device([*sources, *targets])
     return sources, targets, reduction
+
+
+def _check_one_device(operands: list[Operand]) -> None:
+    places = {f"{each.device}:{each.memory.ordinal}" for each in operands if each.device != CPU}
+    if len(places) > 1:
+        raise ValueError(f"the arrays are on {' and '.join(sorted(places))}; expected one device")

@@ -2,23 +2,22 @@
 
 import pickle
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import arrays, dtypes
-from ..arrays import ARRAY, Operand
+from ..arrays import ARRAY, CPU, Operand
 from ..collectives import Shape, as_integer, as_rank
 from ..errors import MismatchError
 from ..kernels.channel import Shortcuts
+from ..memory import HOST
 from ..rings.mailbox import ANY, Envelope, Pending, Receive
 from ..rings.waiting import MessageWait
 from ..streams import Stream
+from .envelopes import OBJECT, OFFER, Offer, Post, decode, encode
 
 LARGEST_TAG = (1 << 63) - 1
-_OBJECT = -1
-"""In place of an array's form."""
 
 Expectation = Callable[[dtypes.DType, Shape], str | None]
 """What is wrong with a message of this dtype and shape, if anything."""
@@ -31,28 +30,11 @@ class Status(NamedTuple):
     tag: int
 
 
-class _Layout(NamedTuple):
-    dtype: dtypes.DType
-    shape: Shape
-    form: int
-
-    def __str__(self) -> str:
-        return "a Python object" if self.form == _OBJECT else f"{self.dtype} {self.shape}"
-
-
-@lru_cache(maxsize=1024)
-def _encode(dtype: dtypes.DType, shape: Shape, form: int) -> bytes:
-    return pickle.dumps((dtypes.encode(dtype), shape, form))
-
-
-@lru_cache(maxsize=1024)
-def _decode(layout: bytes) -> _Layout:
-    dtype, shape, form = pickle.loads(layout)
-    return _Layout(dtypes.decode(dtype), shape, form)
-
-
 class Exchange:
     """Posted sends and receives, and how to make the result once they are done."""
+
+    memory = HOST
+    """Where the result goes."""
 
     def __init__(
         self, stream: Stream, parts: list[tuple[str, Pending]], result: Callable[[], Any]
@@ -87,9 +69,10 @@ class Messages:
     """A ring's point-to-point calls. Each checks all its arguments before it posts anything."""
 
     def __init__(self, stream: Stream, shortcuts: Shortcuts) -> None:
-        self._stream = stream
+        self.stream = stream
+        self.shortcuts = shortcuts
+        self.post = Post(stream.ring)
         self._ring = stream.ring
-        self._shortcuts = shortcuts
 
     def exchange(
         self,
@@ -100,29 +83,40 @@ class Messages:
         out: Any,
         like: Any,
         expect: Expectation | None = None,
+        blocking: bool = False,
     ) -> Exchange:
-        """Send `x` to `dest` and receive from `source`, skipping a half whose peer is None."""
+        """Send `x` to `dest` and receive from `source`, skipping a half whose peer is None.
+
+        With `blocking` this may wait for the peers, which lets device arrays avoid the host.
+        """
         ring = self._ring
         ring.check()
-        parts: list[tuple[str, Pending]] = []
         sent = None if dest is None else arrays.adopt(x)
-        to = None if dest is None else as_rank("dest", dest, ring.size)
+        to = 0 if dest is None else as_rank("dest", dest, ring.size)
         label = self._tag(tag, wildcard=dest is None)
         target = None if out is None or source is None else arrays.adopt_out(out)
         model = sent if like is None else arrays.adopt(like, "like")
-        data = None if sent is None else _plain(sent.data)
-        result: Callable[[], Any] = type(None)
+        inbound = None
         if source is not None:
-            if data is not None and target is not None and np.may_share_memory(data, target.data):
-                data = data.copy()
-            receive, result = self._receive(source, tag, target, out, model, expect)
-            parts.append(("recv", receive))
-        if sent is not None and data is not None and to is not None:
-            layout = _encode(data.dtype, data.shape, sent.form)
-            parts.append(("send", self._send(to, label, layout, arrays.as_bytes(data))))
-            if sent.form == ARRAY and data.dtype is sent.data.dtype:
-                self._shortcuts.learn_layout(data, layout)
-        return Exchange(self._stream, parts, result)
+            peer = self._source(source)
+            inbound = _Inbound(self, peer, label, target, out, model, expect)
+        on_device = any(each is not None and each.device != CPU for each in (sent, target, model))
+        if on_device and blocking:
+            return self._meet(sent and (sent, to, label), inbound, target, model)
+        if sent is not None and (on_device or target is not None):
+            sent = _apart(sent, target)
+        parts: list[tuple[str, Pending]] = []
+        if inbound is not None:
+            parts.append(("recv", inbound.post()))
+        if sent is not None:
+            parts.append(("send", self.post.send_array(to, label, sent)))
+            data = sent.data
+            if sent.form == ARRAY and data.dtype.isnative:
+                self.shortcuts.learn_layout(data, encode(data.dtype, data.shape, ARRAY))
+        exchange = Exchange(self.stream, parts, inbound.result if inbound else type(None))
+        if on_device and (place := target or model) is not None:
+            exchange.memory = place.memory
+        return exchange
 
     def send_object(self, value: Any, dest: Any, tag: Any, *, own_tag: bool = False) -> Exchange:
         self._ring.check()
@@ -130,24 +124,24 @@ class Messages:
         if dest is not None:
             to, label = as_rank("dest", dest, self._ring.size), tag if own_tag else self._tag(tag)
             payload = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
-            layout = _encode(payload.dtype, (), _OBJECT)
-            parts.append(("send_object", self._send(to, label, layout, payload)))
-        return Exchange(self._stream, parts, type(None))
+            layout = (payload.dtype, (), OBJECT)
+            parts.append(("send_object", self.post.send(to, label, layout, payload)))
+        return Exchange(self.stream, parts, type(None))
 
     def recv_object(self, source: Any, tag: Any, *, own_tag: bool = False) -> Exchange:
         self._ring.check()
         if source is None:
-            return Exchange(self._stream, [], type(None))
+            return Exchange(self.stream, [], type(None))
 
         def accept(peer: int, envelope: Envelope) -> None:
-            if (layout := _decode(envelope.layout)).form != _OBJECT:
-                raise self._misfit("recv_object", peer, envelope, layout, "use recv")
+            if decode(envelope.layout).form != OBJECT:
+                raise self.misfit("recv_object", peer, envelope, "use recv")
 
         label = tag if own_tag else self._tag(tag, wildcard=True)
         receive = Receive(self._source(source), label, accept)
         self._ring.mailbox.receive(receive)
         parts: list[tuple[str, Pending]] = [("subgroup" if own_tag else "recv_object", receive)]
-        return Exchange(self._stream, parts, lambda: pickle.loads(np.asarray(receive.payload).data))
+        return Exchange(self.stream, parts, lambda: pickle.loads(np.asarray(receive.payload).data))
 
     def probe(self, source: Any, tag: Any) -> Status:
         ring = self._ring
@@ -155,63 +149,34 @@ class Messages:
         watch = Receive(self._source(source), self._tag(tag, wildcard=True), None)
         ring.mailbox.receive(watch)
         return Exchange(
-            self._stream, [("probe", watch)], lambda: Status(watch.peer, watch.tag)
+            self.stream, [("probe", watch)], lambda: Status(watch.peer, watch.tag)
         ).complete()
 
-    def _send(self, peer: int, tag: int, layout: bytes, payload: np.ndarray) -> Pending:
-        try:
-            return self._ring.mailbox.send(peer, Envelope(tag, len(payload), layout), payload)
-        except BaseException as error:
-            self._ring.fail(error)
-            raise
-
-    def _receive(
-        self,
-        source: Any,
-        tag: Any,
-        target: Operand | None,
-        out: Any,
-        model: Operand | None,
-        expect: Expectation | None,
-    ) -> tuple[Receive, Callable[[], Any]]:
-        place = None if target is None else target.data
-        direct = place is not None and place.flags.c_contiguous and place.dtype.isnative
-
-        def accept(peer: int, envelope: Envelope) -> np.ndarray | None:
-            layout = _decode(envelope.layout)
-            if layout.form == _OBJECT:
-                raise self._misfit("recv", peer, envelope, layout, "use recv_object")
-            if expect is not None and (objection := expect(layout.dtype, layout.shape)):
-                raise self._misfit("recv", peer, envelope, layout, objection)
-            if place is not None and (dtypes.native(place.dtype), place.shape) != layout[:2]:
-                found = f"out is {place.dtype} {place.shape}"
-                raise self._misfit("recv", peer, envelope, layout, found)
-            return arrays.as_bytes(place) if direct and place is not None else None
-
-        def result() -> Any:
-            dtype, shape, form = _decode(receive.layout)
-            received: Any = place if direct else np.ndarray(shape, dtype, receive.payload)
-            if form == ARRAY:
-                example = received if place is None else place
-                self._shortcuts.learn_layout(example, receive.layout)
-            if place is None:
-                return arrays.present(received, model, form)
-            if not direct:
-                np.copyto(place, received)
-            return out
-
-        receive = Receive(self._source(source), self._tag(tag, wildcard=True), accept)
-        self._ring.mailbox.receive(receive)
-        return receive, result
-
-    def _misfit(
-        self, name: str, peer: int, envelope: Envelope, layout: _Layout, advice: str
-    ) -> MismatchError:
+    def misfit(self, name: str, peer: int, envelope: Envelope, advice: str) -> MismatchError:
         return MismatchError(
             f"{name} on {self._ring.name(self._ring.rank)}: the message from "
-            f"{self._ring.name(peer)} with tag {envelope.tag} is {layout}; {advice}. "
-            "The message is still there to be received"
+            f"{self._ring.name(peer)} with tag {envelope.tag} is {decode(envelope.layout)}; "
+            f"{advice}. The message is still there to be received"
         )
+
+    def _meet(
+        self,
+        sending: tuple[Operand, int, int] | None,
+        inbound: "_Inbound | None",
+        target: Operand | None,
+        model: Operand | None,
+    ) -> Exchange:
+        from .device.messages import Rendezvous
+
+        if sending is not None and sending[0].device == CPU:
+            sending = (_apart(sending[0], target), *sending[1:])
+        meeting = Rendezvous(self.post)
+        if inbound is None:
+            meeting.run(sending, None, target, model)
+            return Exchange(self.stream, meeting.unfinished, type(None))
+        meeting.run(sending, receive := inbound.post(), target, model)
+        inbound.sequel, inbound.on_device = meeting.sequel, meeting.received
+        return Exchange(self.stream, [("recv", receive), *meeting.unfinished], inbound.result)
 
     def _source(self, source: Any) -> int:
         return ANY if source == ANY else as_rank("source", source, self._ring.size)
@@ -224,5 +189,83 @@ class Messages:
         return tag
 
 
-def _plain(array: np.ndarray) -> np.ndarray:
-    return np.asarray(array, dtypes.native(array.dtype), order="C")
+class _Inbound:
+    """The receiving half of an exchange."""
+
+    sequel: Receive | None = None
+    """The data, where the message itself was only an offer."""
+    on_device: Any = None
+    """The result, where it came through the vendor's library."""
+
+    def __init__(
+        self,
+        messages: Messages,
+        peer: int,
+        tag: int,
+        target: Operand | None,
+        out: Any,
+        model: Operand | None,
+        expect: Expectation | None,
+    ) -> None:
+        self._messages, self._peer, self._tag, self._expect = messages, peer, tag, expect
+        self._target, self._out, self._model = target, out, model
+        self._filled = False
+
+    def post(self) -> Receive:
+        self._receive = Receive(self._peer, self._tag, self._accept)
+        self._messages.post.ring.mailbox.receive(self._receive)
+        return self._receive
+
+    def result(self) -> Any:
+        receive, target, model = self._receive, self._target, self._model
+        receive.accept = None  # It refers back to this, and the arrays should not wait for the GC.
+        if self.on_device is not None:
+            return self._out if target is not None else arrays.present(self.on_device, model, ARRAY)
+        if decode(receive.layout).form == OFFER:
+            receive = self.sequel or self._decline(Offer.unpack(receive.payload), receive.peer)
+        dtype, shape, form = decode(receive.layout)
+        received: Any = target.data if target and self._filled else None
+        if received is None:
+            received = np.ndarray(shape, dtype, receive.payload)
+        if (place := target or model) is not None and place.device != CPU:
+            received = place.memory.from_host(received) if target is None else received
+        elif form == ARRAY:
+            example = received if target is None else target.data
+            self._messages.shortcuts.learn_layout(example, receive.layout)
+        if target is None:
+            return arrays.present(received, model, form)
+        if not self._filled:
+            target.memory.copy(target.data, received)
+        return self._out
+
+    def _accept(self, peer: int, envelope: Envelope) -> np.ndarray | None:
+        layout, target, objection = decode(envelope.layout), self._target, None
+        if layout.form == OBJECT:
+            objection = "use recv_object"
+        elif self._expect is not None:
+            objection = self._expect(layout.dtype, layout.shape)
+        if not objection and target is not None:
+            place = target.data
+            if (dtypes.native(place.dtype), place.shape) != layout[:2]:
+                objection = f"out is {place.dtype} {place.shape}"
+            elif target.device == CPU and layout.form != OFFER:
+                self._filled = place.flags.c_contiguous and place.dtype.isnative
+        if objection:
+            raise self._messages.misfit("recv", peer, envelope, objection)
+        return arrays.as_bytes(target.data) if target and self._filled else None
+
+    def _decline(self, offer: Offer, peer: int) -> Receive:
+        """Have the data come through the host. The sender is waiting to do just that."""
+        post = self._messages.post
+        answer, data = post.signal(peer, offer.answer_tag, False), post.listen(peer, offer.data_tag)
+        Exchange(self._messages.stream, [("recv", answer), ("recv", data)], type(None)).complete()
+        return data
+
+
+def _apart(sent: Operand, target: Operand | None) -> Operand:
+    """`sent` in host memory that receiving into `target` leaves alone."""
+    if sent.device != CPU:
+        return Operand(sent.memory.to_host(sent.data))
+    if target is not None and target.device == CPU and np.may_share_memory(sent.data, target.data):
+        return sent._replace(data=sent.data.copy())
+    return sent

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import dtypes
 from ..arrays import Operand
@@ -38,6 +38,10 @@ class Plan:
     outer: int
     """The product of the lengths before the axis: above 1, blocks are not contiguous."""
     counts: list[int] | None
+    ordinals: tuple[int | None, ...] = ()
+    """Each rank's device, for a call on devices."""
+    runner: Any = None
+    """The device's backend and its kernel, once they have been chosen."""
     lessons: int = 0
     """How often it has been taught to the fast path."""
 
@@ -54,11 +58,16 @@ class Plan:
 
 
 def make_plan(
-    collective: Collective, request: Request, rank: int, size: int, rows: Rows | None = None
+    collective: Collective,
+    request: Request,
+    rank: int,
+    size: int,
+    rows: Rows | None = None,
+    ordinals: tuple[int | None, ...] = (),
 ) -> Plan:
     assert request.shape is not None and request.dtype is not None
     dtype, root, axis = dtypes.decode(request.dtype), request.root or 0, request.axis or 0
-    signature = sign(request.essence(), request.form, rows and rows.stamp)
+    signature = sign(request.essence(), request.form, rows and rows.stamp, ordinals)
     shape = collective.result_shape(request.shape, size, axis)
     if rows is None:
         block = prod(request.shape) // (size if collective.splits else 1)
@@ -76,6 +85,7 @@ def make_plan(
         sends=rank == root or not collective.from_root,
         outer=prod(request.shape[:axis]) if size > 1 and block else 1,
         counts=None if rows is None else list(rows.received),
+        ordinals=ordinals,
     )
 
 

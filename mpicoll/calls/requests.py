@@ -51,6 +51,8 @@ class Request(NamedTuple):
     error: str | None = None
     arrays: tuple[tuple[str | bytes, Shape, str], ...] | None = None
     """For allreduce_many, each array's dtype, shape and device."""
+    ordinal: int | None = None
+    """Which device of that type. Ranks differ in it, but each has to know the others'."""
 
     def __str__(self) -> str:
         parts = []

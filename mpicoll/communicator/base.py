@@ -4,8 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from ..arrays import is_on_device
 from ..calls import many, service
 from ..calls.engine import Engine
+from ..memory import HOST
+from ..streams import Work
 
 
 class Base:
@@ -19,7 +24,34 @@ class Base:
         self._replay = engine.shortcuts.replay
         self._replay_message = engine.shortcuts.exchange
 
-    def _in_order(self, async_op: bool, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _in_order(
+        self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Run or queue a call whose array arguments are `values`."""
         if async_op:
-            return self._stream.submit(partial(function, *arguments))
+            return self._submit(partial(function, *arguments), values)
         return self._stream.call(function, *arguments)
+
+    def _submit(self, function: Callable[[], Any], values: Any, nests: bool = False) -> Any:
+        if any_on_device(values):
+            return self._engine.devices.streams.submit(self._stream, function, values, nests)
+        return self._stream.submit(function, None, nests)
+
+
+def any_on_device(values: Any) -> bool:
+    """Whether any is a device array, a list with one, or the Work that makes one."""
+    for value in values:
+        if value is None or type(value) is np.ndarray:
+            continue
+        try:
+            if isinstance(value, list | tuple):
+                found = any_on_device(value)
+            elif isinstance(value, Work):
+                found = getattr(value, "memory", HOST) is not HOST
+            else:
+                found = is_on_device(value)
+        except Exception:
+            continue  # The call will find the same, and tell the other ranks.
+        if found:
+            return True
+    return False

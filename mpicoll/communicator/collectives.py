@@ -40,7 +40,7 @@ class Collectives(Base):
         """`allreduce` of each array of a list, fused into few transfers. Returns a list."""
         if async_op:
             xs, out = (list(each) if isinstance(each, list) else each for each in (xs, out))
-        return self._in_order(async_op, self._many.allreduce, xs, op, out)
+        return self._in_order(async_op, (xs, out), self._many.allreduce, xs, op, out)
 
     def reduce(
         self, x: Any, op: str = "sum", *, root: int = 0, out: Any = None, async_op: bool = False
@@ -118,6 +118,8 @@ class Collectives(Base):
     def barrier(self, *, async_op: bool = False) -> Any:
         """Wait for all ranks, and raise any error of an asynchronous call that no wait() has."""
         if async_op:
+            if self._engine.uses_devices:
+                return self._engine.devices.streams.submit(self._stream, self._engine.barrier)
             return self._stream.submit(self._engine.barrier)
         if self._replay(BARRIER, None, None, None, 0, 0) is MISS:
             self._stream.call(self._engine.barrier)
@@ -203,7 +205,7 @@ class Collectives(Base):
             if result is not MISS:
                 return result
         arguments = (self._engine, collective, x, out, op, root, axis, like)
-        return self._in_order(async_op, direct.run, *arguments)
+        return self._in_order(async_op, (x, out, like), direct.run, *arguments)
 
     def _run_uneven(
         self,
@@ -230,4 +232,4 @@ class Collectives(Base):
             if result is not MISS:
                 return result
         arguments = (collective, x, out, Options(root=root, counts=counts), like, return_counts)
-        return self._in_order(async_op, self._engine.collective, *arguments)
+        return self._in_order(async_op, (x, out, like), self._engine.collective, *arguments)

@@ -75,5 +75,5 @@ class PointToPoint(Base):
                 dest, like = None, x if like is None else like
             elif result is not MISS:
                 return result
-        exchange = self._messages.exchange(x, dest, source, tag, out, like)
+        exchange = self._messages.exchange(x, dest, source, tag, out, like, None, not async_op)
         return MessageWork(exchange) if async_op else exchange.complete()

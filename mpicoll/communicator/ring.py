@@ -14,6 +14,7 @@ from ..kernels.registry import Choice
 from ..memory import Memory
 from ..settings import UNSET, Settings, check_timeout
 from ..streams import Work
+from .base import any_on_device
 from .collectives import Collectives
 from .messages import PointToPoint
 
@@ -65,24 +66,40 @@ class Communicator(Collectives, PointToPoint):
         return self._stream.call(empty, self._engine, shape, dtype)
 
     def memory(self, library: str | None = None) -> Memory:
-        """How arrays get to and from the backend that this ring was asked for."""
-        return self._engine.backends.asked_for.memory
+        """How arrays get to and from the backend that this ring was asked for.
+
+        On a device they can be those of `library`: "cupy", "torch" or "paddle".
+        """
+        return self._engine.backends.asked_for.memory_in(library)
 
     def wait_compute(self, *arrays: Any) -> None:
-        """Have the ring's stream wait for what the compute stream of `arrays` has been given."""
+        """Have the ring's stream wait for what the compute stream of `arrays` has been given.
+
+        With no arrays, that is the current stream of each library that the ring has seen.
+        """
         self._ring.check()
+        if self._concerns_devices(arrays):
+            self._engine.devices.streams.wait_compute(arrays)
 
     def wait_comm(self, *arrays: Any) -> None:
         """Have the compute stream of `arrays` wait for the ring's. On the host it is the caller."""
-        self.synchronize()
+        self._service.synchronize()
+        if self._concerns_devices(arrays):
+            self._engine.devices.streams.wait_comm(arrays)
 
     def enqueue(self, function: Callable[[], T], *arrays: Any) -> Work[T]:
-        """Run `function` in order on the ring's stream. It may make blocking calls on the ring."""
-        return self._stream.submit(function, nests=True)
+        """Run `function` in order on the ring's stream. It may make blocking calls on the ring.
+
+        If `arrays` are on a device, those calls follow what the compute stream has been given.
+        """
+        work: Work[T] = self._submit(function, arrays, nests=True)
+        return work
 
     def synchronize(self) -> None:
-        """Wait for this rank's asynchronous calls, and raise any error that no wait() has."""
+        """Wait for this rank's asynchronous and queued calls, and raise any error not yet seen."""
         self._service.synchronize()
+        if self._engine.uses_devices:
+            self._engine.devices.timeline.synchronize()
 
     def reject(self, name: str, error: Exception) -> NoReturn:
         """For wrappers: raise `error` in place of collective `name`, and PeerError on the peers."""
@@ -146,6 +163,9 @@ class Communicator(Collectives, PointToPoint):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _concerns_devices(self, arrays: tuple[Any, ...]) -> bool:
+        return any_on_device(arrays) if arrays else self._engine.uses_devices
 
     def _inherited(self, **given: Any) -> Settings:
         return self._ring.settings.given(timeout=self.timeout).given(**given).refreshed()

@@ -1,12 +1,13 @@
 """Which backends exist, and which of a ring's runs a given op, device and dtype."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple, TypeVar
 
-from ..arrays import CPU
-from ..backend import CONTRACT_VERSION, Backend, Path
+from .. import arrays
+from ..arrays import CPU, Operand
+from ..backend import CONTRACT_VERSION, Backend, Memory, Path
 from ..collectives import Collective
 from ..dtypes import DType
 from ..errors import CollectiveTimeoutError, PeerError, UnavailableError
@@ -19,7 +20,12 @@ _BUILT_IN = {
     "reference": "mpicoll.kernels.reference:Reference",
     "shm": "mpicoll.kernels.shm:SharedMemory",
     "twolevel": "mpicoll.kernels.twolevel:TwoLevel",
+    "cuda": "mpicoll.kernels.device.cuda:Cuda",
+    "mlu": "mpicoll.kernels.device.mlu:Mlu",
+    "xpu": "mpicoll.kernels.device.xpu:Xpu",
 }
+_DEVICES = ("cuda", "mlu", "xpu")
+"""The built-in backends that are named after the type of their device."""
 
 T = TypeVar("T")
 
@@ -69,7 +75,46 @@ def load(name: str) -> type[Backend]:
             f"{point.value} is written for version {found.contract_version} of the backend "
             f"contract, and this mpicoll has version {CONTRACT_VERSION}"
         )
+    if type(found.memory).owns is not Memory.owns:
+        arrays.plug_in_memories[found.device] = found.memory
     return found
+
+
+def _for_devices(device: str | None) -> Iterator[tuple[str, type[Backend]]]:
+    """The backends for one type of device, or for any. Plug-ins load only if they are reached."""
+    yield from ((name, load(name)) for name in _DEVICES if device in (None, name))
+    for name in _plug_ins():
+        try:
+            kind = load(name)
+        except UnavailableError:
+            continue
+        if kind.device != CPU and device in (None, kind.device):
+            yield name, kind
+
+
+def _adopt_for_plug_in(value: Any) -> Operand | None:
+    for device, memory in arrays.plug_in_memories.items():
+        if memory.owns(value):
+            return Operand(value, device, memory=memory)
+    return None
+
+
+def _adopt_for_vendor(value: Any) -> Operand:
+    return _adoption()(value, _vendors)
+
+
+@cache
+def _adoption() -> Callable[..., Operand]:
+    from .device.adoption import adopt
+
+    return adopt
+
+
+def _vendors(device: str | None) -> Iterator[Any]:
+    return (kind.vendor for _, kind in _for_devices(device) if hasattr(kind, "vendor"))
+
+
+arrays.device_adopters += [_adopt_for_plug_in, _adopt_for_vendor]
 
 
 def together(group: RingGroup, step: Callable[[], T]) -> T:
@@ -114,6 +159,12 @@ class Backends:
             self._start_fastest()
         group.host = self.channel
         self.channel.open()
+        if (asked := self.asked_for).device != CPU:
+            try:
+                asked.place((None,) * group.size)
+            except BaseException:
+                self.close()
+                raise
         self.channel_runs_host_calls = self.host_name == self._channel_name
 
     @property
@@ -125,18 +176,22 @@ class Backends:
         """The backend that the ring's settings name; under `auto`, the one for host arrays."""
         return self.started[self.host_name if self._asked == AUTO else self._asked]
 
-    def ensure(self, device: str) -> None:
-        """Start the backend for arrays on `device`, if it has not started. Collective."""
+    def ensure(self, device: str) -> Backend:
+        """The backend for arrays on `device`, which starts now if it has not. Collective."""
         if device not in self._by_device:
-            self._start(device)
+            self._start(next(_for_devices(device))[0])
             self.channel.shortcuts.forget()
+        return self.started[self._by_device[device]]
 
     def choose(
         self, collective: Collective, device: str, dtype: DType, reduction: str | None
     ) -> Choice:
-        """The backend for a call on `device`, whose backend has started. Local."""
-        name = self._by_device[device]
-        path, reason = self.started[name].supports(collective, dtype, reduction)
+        """The backend for a call on `device`. Local."""
+        if (name := self._by_device.get(device)) is not None:
+            path, reason = self.started[name].supports(collective, dtype, reduction)
+        else:
+            name, kind = next(_for_devices(device))
+            path, reason = kind.foresee(collective, dtype, reduction)
         if path is not None:
             notes = self._passed_over if device == CPU else []
             return Choice(name, path, "; ".join([reason, *notes]))
@@ -145,6 +200,9 @@ class Backends:
         if not self._group.ring.settings.fallback:
             raise UnavailableError(f"{lacking} (and fallback=False)")
         return Choice(self._channel_name, "fallback", lacking)
+
+    def name_for(self, device: str) -> str:
+        return self._by_device.get(device) or next(_for_devices(device))[0]
 
     def choose_for_messages(self) -> Choice:
         reason = "; ".join([self.channel.summary, *self._passed_over])

@@ -101,7 +101,7 @@ def copy_into_flat(memory: Memory, array: Any, start: int, run: Any) -> None:
 
 def take_rows(source: Operand, data: Any, rows: np.ndarray) -> Any:
     """A new array of `rows` of `data`, which is where `source` is."""
-    return data.take(rows, 0)
+    return source.memory.take(data, rows)
 
 
 def on_host(operand: Operand) -> np.ndarray:

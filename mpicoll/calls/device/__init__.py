@@ -1,0 +1,1 @@
+"""Calls on device arrays. A program that has none never imports this."""

@@ -1,0 +1,230 @@
+"""The backend for any vendor: in its library where that keeps the contract, else round about."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...backend import Backend, Call, Support
+from ...collectives import ALLREDUCE, BARRIER, Collective
+from ...dtypes import DType
+from ...errors import UnavailableError
+from ...rings.group import RingGroup
+from . import libraries, methods
+from .adoption import memory_of
+from .array import DeviceArray
+from .binding import Binding
+from .connection import Connection, advertised, offered
+from .memory import PINNED_BYTES, Conversion, DeviceMemory
+from .methods import Method
+from .pieces import Side, pieces
+from .timeline import Timeline
+
+_WIDENED_BYTES = 64 << 20
+TOKEN = np.dtype(np.float32)
+_THROUGH_HOST = "so it goes through pinned host memory to the CPU backend"
+
+
+class DeviceBackend(Backend):
+    """A vendor's subclass names its `vendor` binding and its `device` type, and nothing else."""
+
+    vendor: ClassVar[type[Binding]]
+    exact_order = False
+    in_place = True
+    group: RingGroup
+    memory: DeviceMemory
+
+    @classmethod
+    def probe(cls) -> None:
+        cls.vendor.load()
+
+    @classmethod
+    def devices(cls) -> list[str]:
+        binding = cls.vendor.load()
+        return [
+            f"{cls.device}:{ordinal} at {binding.address_of(ordinal)}, {binding.release_name()}"
+            for ordinal in range(binding.count)
+        ]
+
+    @classmethod
+    def foresee(cls, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+        binding = cls.vendor.load()
+        if reduction is None:
+            path, reason = _moving(binding, collective, offered(binding))
+        else:
+            path, reason = methods.choose(dtype, reduction, 1, advertised(binding), binding.title)[
+                :2
+            ]
+        return Support(
+            path, f"{reason}; the first call on {cls.device} may find that it must stage"
+        )
+
+    def __init__(self, group: RingGroup) -> None:
+        super().__init__(group)
+        self.binding = self.vendor.load()
+        self.timeline = Timeline.of(group.ring)
+        self.connection: Connection | None = None
+        """For the devices that the ranks now use, unless the library cannot join those."""
+        self._obstacle = f"{self.binding.title} has not connected"
+        self._connections: dict[tuple[int, ...], Connection | str] = {}
+        self._methods: dict[tuple[DType, str], Method] = {}
+        self._ordinals: Sequence[int | None] = ()
+        # The rank's place on its host in the whole job, so that all its rings pick one device.
+        family = group.ring.family
+        local_rank = family.hosts[: family.rank].count(family.hosts[family.rank])
+        own = libraries.own(self.device, local_rank % self.binding.count)
+        self.memory = memory_of(own, self.binding)
+
+    def memory_in(self, library: str | None) -> DeviceMemory:
+        if library is None:
+            return self.memory.now()
+        ordinal = self.memory.device.ordinal
+        return memory_of(libraries.named(library, self.device, ordinal), self.binding)
+
+    def place(self, ordinals: Sequence[int | None]) -> None:
+        if ordinals == self._ordinals:
+            return
+        ordinal = ordinals[self.group.rank]
+        self._use(self.memory.device.ordinal if ordinal is None else ordinal)
+        chosen = tuple(self.group.allgather_object(self.memory.ordinal))
+        if chosen not in self._connections:
+            self._connections[chosen] = self._connect()
+        found, self._ordinals = self._connections[chosen], ordinals
+        self.connection, self._obstacle = (None, found) if isinstance(found, str) else (found, "")
+        self._methods.clear()
+        others = {d: c for d, c in self.timeline.active.items() if d.binding is not self.binding}
+        mine = {} if self.connection is None else {self.memory.device: self.connection}
+        self.timeline.active = others | mine
+
+    def supports(self, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+        if self.connection is None:
+            return Support("staged", f"{self._obstacle}, {_THROUGH_HOST}")
+        if reduction is None:
+            return _moving(self.binding, collective, self.connection.operations)
+        path, reason = self._method(dtype, reduction)[:2]
+        return Support(path, f"{reason}, {_THROUGH_HOST}" if path == "staged" else reason)
+
+    def run(self, call: Call, x: Any, out: Any) -> None:
+        """Queue any collective but the barrier."""
+        if not call.block * call.dtype.itemsize:
+            return
+        memory = (x if out is None else out).memory
+        if self.connection is None:
+            self._stage(call, x, out, memory)
+        elif call.reduction is None:
+            self.connection.move(call, x, out, memory)
+        elif (method := self._method(call.dtype, call.reduction)).path == "staged":
+            self._stage(call, x, out, memory)
+        else:
+            if method.seen != call.dtype:
+                x, out = x.view(method.seen), None if out is None else out.view(method.seen)
+            self._reduce(call, x, out, method, memory)
+
+    allreduce = reduce = reduce_scatter = broadcast = allgather = gather = scatter = alltoall = run
+    allgatherv = gatherv = scatterv = alltoallv = run
+
+    def barrier(self, call: Call, x: None, out: None) -> None:
+        """Drain the compute streams, reduce one value, and wait for it."""
+        memory, timeline = self.memory.now(), self.timeline
+        device = memory.device
+        with timeline.turn, device:
+            for other in timeline.compute_streams():
+                if other.device is device:
+                    device.order(memory.stream, after=other.stream)
+                else:
+                    other.synchronize()
+            timeline.follow(device, memory.stream)
+            token = memory.scratch((1,), TOKEN)
+            self.run(_allreduce_of(1, self.group.size), token, token)
+            device.wait(timeline.add(device, memory.stream, "barrier()"))
+
+    def close(self) -> None:
+        try:
+            self.timeline.close()
+        finally:
+            for connection in self._connections.values():
+                if isinstance(connection, Connection):
+                    connection.close()
+
+    def _use(self, ordinal: int) -> None:
+        self.memory = memory_of(libraries.own(self.device, ordinal), self.binding)
+        self.timeline.libraries[self.memory.library] = None  # For the default stream.
+
+    def _connect(self) -> Connection | str:
+        """A connection for the ranks' devices, or why there can be none."""
+        binding, group, device = self.binding, self.group, self.memory.device
+        place = (group.hosts[group.rank], binding.address_of(device.ordinal), binding.disguise())
+        places = group.allgather_object(place)
+        if len(set(places)) < len(places):
+            shared = next(each for each in places if places.count(each) > 1)
+            sharing = group.ring.name(*(r for r, each in enumerate(places) if each == shared))
+            return f"{sharing} share one device, which {binding.title} refuses"
+        try:
+            connection = Connection(group, device)
+        except UnavailableError as error:
+            raise UnavailableError(f"backend {self.device!r} cannot start: {error}") from None
+        self.timeline.connections.append(connection)
+        if not binding.documented:
+            memory, call = self.memory.now(), _allreduce_of(0, group.size)
+            connection.try_reductions(call, memory, self.timeline.add)
+        return connection
+
+    def _method(self, dtype: DType, reduction: str) -> Method:
+        if (method := self._methods.get((dtype, reduction))) is None:
+            assert self.connection is not None
+            natives, title = self.connection.natives, self.binding.title
+            method = methods.choose(dtype, reduction, self.group.size, natives, title)
+            self._methods[dtype, reduction] = method
+        return method
+
+    def _reduce(self, call: Call, x: Any, out: Any, method: Method, memory: DeviceMemory) -> None:
+        assert self.connection is not None
+        reduce, reduction, on_bits = self.connection.reduce, method.reduction, method.on_bits
+        if method.encode is None:
+            reduce(call, x, out, reduction, memory)
+            if method.decode is not None and out is not None:
+                memory.convert(method.decode, out, out, on_bits)
+            return
+        decode: Conversion = method.decode  # type: ignore[assignment]
+        nbytes = self.group.ring.settings.chunk(_WIDENED_BYTES)
+        for part, sent, received in pieces(call, nbytes * x.itemsize // method.wire.itemsize):
+            wide = result = memory.scratch((sent.length,), method.wire)
+            for place, packed in sent.parts:
+                memory.convert(method.encode, _cut(wide, packed), x[place], on_bits)
+            if call.collective.splits:
+                result = memory.scratch((received.length,), method.wire)
+            reduce(part, wide, None if out is None else result, reduction, memory)
+            for place, packed in received.parts:
+                memory.convert(decode, out[place], _cut(result, packed), on_bits)
+
+    def _stage(self, call: Call, x: Any, out: Any, memory: DeviceMemory) -> None:
+        def buffer(array: Any, side: Side) -> Any:
+            return None if array is None else memory.pinned(side.length, call.dtype)
+
+        for part, sent, received in pieces(call, self.group.ring.settings.chunk(PINNED_BYTES)):
+            source, result = buffer(x, sent), buffer(out, received)
+            for place, packed in sent.parts:
+                memory.fetch(source[packed], x[place])
+            if sent.parts:
+                memory.synchronize()
+            self.group.run_on_host(part, source, result)
+            for place, packed in received.parts:
+                memory.put(out[place], result[packed])
+
+
+def _cut(array: DeviceArray, part: slice) -> DeviceArray:
+    """Keeps a whole array as it is, since its library has a tensor of it already."""
+    return array if part.stop - part.start == array.size else array[part]
+
+
+def _moving(binding: Binding, collective: Collective, operations: set[str]) -> Support:
+    if collective is BARRIER:
+        return Support("native", f"{binding.title} reduces one value, and the host waits for it")
+    if collective.name in operations:
+        return Support("native", f"{binding.title} has {collective.name}")
+    return Support("native", f"built from {binding.title}'s grouped send and recv")
+
+
+def _allreduce_of(length: int, size: int) -> Call:
+    parts = (slice(0, length),) * size
+    return Call(ALLREDUCE, TOKEN, "sum", 0, parts, parts, length, 1)

@@ -1,0 +1,50 @@
+"""Cutting a call into bounded pieces, for the paths that need a second copy of the data."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...backend import NOTHING, Call
+
+
+class Side(NamedTuple):
+    """A piece of `x` or of `out`, packed into a buffer."""
+
+    length: int
+    parts: list[tuple[slice, slice]]
+    """Where each part is in the array, and in the buffer."""
+
+
+def pieces(call: Call, nbytes: int) -> Iterator[tuple[Call, Side, Side]]:
+    """Calls on packed buffers of at most about `nbytes`, with their sides of `x` and `out`."""
+    collective = call.collective
+    blocks = len(call.sends) if collective.splits or collective.joins else 1
+    step = max(1, nbytes // (blocks * call.dtype.itemsize))
+    if call.block <= step:
+        yield call, _whole(call.sends), _whole(call.receives)
+        return
+    for start in range(0, call.block, step):
+        sends, sent = _packed(call.sends, start, step, collective.splits)
+        receives, received = _packed(call.receives, start, step, collective.joins)
+        block = min(step, call.block - start)
+        yield replace(call, sends=sends, receives=receives, block=block), sent, received
+
+
+def _whole(parts: Sequence[slice]) -> Side:
+    everything = slice(0, max(part.stop for part in parts))
+    return Side(everything.stop, [(everything, everything)] if everything.stop else [])
+
+
+def _packed(
+    parts: Sequence[slice], start: int, step: int, consecutive: bool
+) -> tuple[tuple[slice, ...], Side]:
+    packed, places, end = [], {}, 0
+    for part in parts:
+        first = min(part.start + start, part.stop)
+        length = min(step, part.stop - first)
+        begin = end if consecutive else 0
+        packed.append(NOTHING if part is NOTHING else slice(begin, begin + length))
+        if length:
+            places[first] = (slice(first, first + length), packed[-1])
+            end = begin + length
+    return tuple(packed), Side(end, list(places.values()))
