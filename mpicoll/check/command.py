@@ -48,7 +48,7 @@ def info(as_json: bool) -> None:
             auto = comm.backend
         if world.rank:
             return
-        found = survey.software() | {"environment": variables}
+        found: dict[str, Any] = survey.software() | {"environment": variables}
     if as_json:
         echo_json({**found, "hosts": hosts, "backends": list(map(asdict, states)), "auto": auto})
         return

@@ -9,6 +9,7 @@ import pytest
 
 from mpicoll import launch
 from mpicoll.bench.cases import OPS
+from tests import standins
 from tests.harness.jobs import ROOT, run
 
 FAULTY = ROOT / "tests" / "jobs" / "faulty_cli.py"
@@ -154,6 +155,24 @@ def test_bench_fails_on_wrong_values(run_ranks):
     ours, theirs = (report["results"][0]["libraries"][name] for name in ("mpicoll", "mpi4py"))
     assert (ours["wrong"], theirs["wrong"]) == (2, 0)
     assert theirs["ratio"] == pytest.approx(theirs["time"] / ours["time"])
+
+
+@pytest.mark.slow
+def test_check_and_info_cover_a_device_backend(run_ranks):
+    env = standins.environment("mlu")
+    report = report_of(run_ranks(2, "-m", "mpicoll", "check", "--require=mlu", "--json", env=env))
+    assert {each["op"] for each in report["results"] if each["backend"] == "mlu"} == set(OPS)
+    backends = report_of(run_ranks(1, "-m", "mpicoll", "info", "--json", env=env))["backends"]
+    assert [bool(each["devices"]) for each in backends if each["name"] == "mlu"] == [True]
+
+
+@pytest.mark.slow
+def test_bench_runs_every_op_and_mode_on_a_device(run_ranks):
+    words = ["all", "--backend=mlu", "-s8,70K", "-mall", "--vs=mpi4py", "--json", *BRIEFLY]
+    job = run_ranks(2, "-m", "mpicoll", "bench", *words, env=standins.environment("mlu"))
+    report = report_of(job)
+    assert (report["backend"], {row["op"] for row in report["results"]}) == ("mlu", set(OPS))
+    assert {row["libraries"]["mpicoll"]["wrong"] for row in report["results"]} == {0}
 
 
 @pytest.mark.slow
