@@ -32,6 +32,8 @@ _STEP_BYTES = 512 << 10
 """For all of a rank's lanes in one step, to stay in its cache."""
 _REDUNDANT_BYTES = 32 << 10
 """The most that a rank reduces for itself, where sharing the work would take one more step."""
+_HALF_COST = 2
+"""How much longer the half types take to reduce."""
 _CROWDED_FACTOR = 4
 """With more ranks than cores a step costs context switches, so fewer and larger ones pay."""
 _MOST_PLANS = 2048
@@ -100,7 +102,8 @@ class Plans:
 
     def _choose_route(self, plan: Plan, same_for_all: bool) -> None:
         size, geometry = self._size, self._geometry
-        redundant = self._threshold(_REDUNDANT_BYTES * self._scale, 2)
+        cost = _HALF_COST if plan.widen else 1
+        redundant = self._threshold(_REDUNDANT_BYTES * self._scale // cost, 2)
         # Of two ranks, one reduces to the root while the other is already copying the next chunk.
         plan.in_slices = (
             plan.whole and plan.block * size > redundant and (size > 2 or not plan.to_root)

@@ -11,6 +11,7 @@ from ...dtypes import BOOL
 from ...rings.family import COLLECTIVE
 from ...rings.group import RingGroup
 from ..shm import mapping
+from ..shm.geometry import whole_pages
 from ..shm.plans import Plans
 from ..shm.programs import Program
 from ..shm.records import HEADER_BYTES, LINE, Plan
@@ -45,7 +46,7 @@ class ProgramPlans(Plans):
         # Each rank's part is its flag, its slot and its share of the staging room.
         slot = 2 * HEADER_BYTES + planner.capacity
         staging = planner.staging_bytes() if len(mates) > 1 else 0
-        self._mapping = mapping.share(host, mapping.whole_pages(slot + staging))
+        self._mapping = mapping.share(host, whole_pages(slot + staging))
         start = self._mapping.address
         flags = {mate: start + seat * slot for seat, mate in enumerate(mates)}
         members = [group.ring.members[rank] for rank in group.ranks]

@@ -46,13 +46,18 @@ def _emit(kernel: Kernel, b: Builder, *arguments: Any) -> None:
     rounded = b.and_(count, I64(-widest))
     for start, stop, lanes in ((I64(0), rounded, widest), (rounded, count, narrowest)):
         with counting(b, start, stop, lanes) as index:
-            value = _read(b, _element(b, left, index, kernel.source, lanes), kernel.source)
-            if kernel.operation != CONVERT:
-                other = _read(b, _element(b, right, index, kernel.source, lanes), kernel.source)
-                value = _combine(b, kernel, value, other, ranks)
-            bits = _bits(b, value, kernel.target)
+            sources = (left,) if kernel.operation == CONVERT else (left, right)
+            places = [_element(b, each, index, kernel.source, lanes) for each in sources]
+            bits = _result(b, kernel, [b.load(each, align=1) for each in places], ranks)
             for place in (target, second):
                 b.store(bits, _element(b, place, index, kernel.target, lanes), align=1)
+
+
+def _result(b: Builder, kernel: Kernel, operands: list[Any], ranks: Any) -> Any:
+    if kernel.operation in _COMPARISONS and kernel.source in dtypes.FLOATS:
+        return _extreme(b, kernel.operation, operands[0], operands[1], kernel.source)
+    value, *other = (_accumulators(b, bits, kernel.source) for bits in operands)
+    return _bits(b, _combine(b, kernel, value, other[0], ranks) if other else value, kernel.target)
 
 
 def _element(b: Builder, base: Any, index: Any, dtype: DType, lanes: int) -> Any:
@@ -64,13 +69,15 @@ def _like(vector: Any, element: Any) -> Any:
     return ir.VectorType(element, vector.type.count)
 
 
-def _all(vector: Any, value: int) -> Any:
+def _all(vector: Any, value: float) -> Any:
     return ir.Constant(vector.type, [value] * vector.type.count)
 
 
-def _read(b: Builder, place: Any, dtype: DType) -> Any:
-    """The values at `place`, as accumulators."""
-    bits = b.load(place, align=1)
+def _pattern(bits: Any, value: float, dtype: DType) -> Any:
+    return _all(bits, int(np.array(value, dtype).view(f"u{dtype.itemsize}")))
+
+
+def _accumulators(b: Builder, bits: Any, dtype: DType) -> Any:
     if dtype == dtypes.BOOL:
         return b.zext(b.icmp_unsigned("!=", bits, _all(bits, 0)), bits.type)
     if dtype in dtypes.INTEGERS:
@@ -96,8 +103,7 @@ def _bits(b: Builder, value: Any, dtype: DType) -> Any:
         bits = b.bitcast(b.fptrunc(value, _like(value, ir.HalfType())), kind)
     else:
         bits = b.bitcast(value, kind)
-    nan = int(np.array(np.nan, dtype).view(f"u{dtype.itemsize}"))
-    return b.select(b.fcmp_unordered("uno", value, value), _all(bits, nan), bits)
+    return b.select(b.fcmp_unordered("uno", value, value), _pattern(bits, np.nan, dtype), bits)
 
 
 def _combine(b: Builder, kernel: Kernel, left: Any, right: Any, ranks: Any) -> Any:
@@ -107,8 +113,6 @@ def _combine(b: Builder, kernel: Kernel, left: Any, right: Any, ranks: Any) -> A
             return getattr(b, _ON_INTEGERS[operation])(left, right)
         compare = b.icmp_signed if kernel.source.kind == "i" else b.icmp_unsigned
         return b.select(compare(_COMPARISONS[operation], left, right), left, right)
-    if operation in _COMPARISONS:
-        return _extreme(b, operation, left, right, dtypes.accumulator(kernel.source))
     if operation == COMPLEX_PRODUCT:
         return _complex_product(b, left, right)
     if operation == "prod":
@@ -116,23 +120,22 @@ def _combine(b: Builder, kernel: Kernel, left: Any, right: Any, ranks: Any) -> A
     total = b.fadd(left, right)
     if operation == "sum":
         return total
+    if kernel.source in dtypes.HALVES:
+        # More than two ranks are reduced as float32, and halving is as exact as dividing.
+        return b.fmul(total, _all(total, 0.5))
     divisor = b.insert_element(total, b.sitofp(ranks, total.type.element), I32(0))
     return b.fdiv(total, _pick(b, divisor, divisor, [0] * total.type.count))
 
 
 def _extreme(b: Builder, operation: str, left: Any, right: Any, dtype: DType) -> Any:
-    # A comparison that fails, by a NaN or by two zeros, gives the second operand. So between
-    # them the two orders hold any NaN and both signs of zero.
-    kind = _like(left, ir.IntType(8 * dtype.itemsize))
-    first, second = (
-        b.bitcast(b.select(b.fcmp_ordered(_COMPARISONS[operation], p, q), p, q), kind)
-        for p, q in ((left, right), (right, left))
-    )
-    either = b.or_(first, second)
-    if operation == "max":
-        sign = _all(either, 1 << (8 * dtype.itemsize - 1))
-        either = b.xor(either, b.and_(b.xor(first, second), sign))
-    return b.bitcast(either, left.type)
+    """Max or min of floats, on their bits: those order like integers, unless both are negative."""
+    both_negative = b.icmp_signed("<", b.and_(left, right), _all(left, 0))
+    left_wins = b.xor(b.icmp_signed(_COMPARISONS[operation], left, right), both_negative)
+    magnitude = _all(left, (1 << (8 * dtype.itemsize - 1)) - 1)
+    first, second = b.and_(left, magnitude), b.and_(right, magnitude)
+    larger = b.select(b.icmp_signed(">", first, second), first, second)
+    is_nan = b.icmp_signed(">", larger, _pattern(left, np.inf, dtype))
+    return b.select(is_nan, _pattern(left, np.nan, dtype), b.select(left_wins, left, right))
 
 
 def _complex_product(b: Builder, left: Any, right: Any) -> Any:
