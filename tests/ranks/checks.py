@@ -18,8 +18,8 @@ REPEATS = range(4)
 
 
 def check(comm, call, **how):
-    """Run `Case(call, **how)`, repeated unless `mode` says otherwise: values, guards, inputs."""
-    case = Case(call, **{"mode": "repeated", **how})
+    """Run `Case(call, **how)`, repeatedly on a backend that replays: values, guards, inputs."""
+    case = Case(call, **{"mode": "once" if comm.backend == "reference" else "repeated", **how})
     setting = Setting(case, comm.size)
     for round, (result, faults) in enumerate(perform(setting, comm)):
         faults.append(difference(result, setting.serial_result(comm.rank, round)))

@@ -185,8 +185,9 @@ def test_explain(comm):
             comm.explain("allreduce", x, op="band")
 
 
-def test_auto_takes_shm_on_one_host(world):
-    assert world.explain("allreduce").backend == world.backend == "shm"
+def test_auto_takes_shm_only_on_one_host(world):
+    assert world.explain("allreduce").backend == world.backend
+    assert (world.backend == "shm") == (len(set(world.hosts)) == 1)
 
 
 @pytest.mark.parametrize("shape", [(), 0, 5, (3, 0), [4, 5], (300, 1001)], ids=str)

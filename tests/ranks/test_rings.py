@@ -24,8 +24,8 @@ def test_ring_0_is_the_world(world):
     from mpi4py import MPI
 
     assert (world.rank, world.size, world.ring_id) == (MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, 0)
-    assert (world.local_rank, world.local_size) == (world.rank, world.size)
-    assert len(world.hosts) == world.size and len(set(world.hosts)) == 1
+    here = [rank for rank in range(world.size) if world.hosts[rank] == world.hosts[world.rank]]
+    assert (world.local_rank, world.local_size) == (here.index(world.rank), len(here))
     assert mpicoll.get_comm() is world
 
 
