@@ -32,10 +32,12 @@ class Memory:
 
     def take(self, array: Any, rows: np.ndarray) -> Any:
         """A new array of these `rows`, given on the host, with zeros for negative ones."""
-        if not len(array):
-            return np.zeros((len(rows), *array.shape[1:]), array.dtype)
-        result = array.take(rows, 0, mode="clip")
-        result[rows < 0] = 0
+        if array.flags.c_contiguous and len(array):  # np.take would copy all of any other.
+            result = array.take(rows, 0, mode="clip")
+            result[np.flatnonzero(rows < 0)] = np.zeros((), array.dtype)
+        else:
+            result = np.zeros((len(rows), *array.shape[1:]), array.dtype)
+            result[rows >= 0] = array[rows[rows >= 0]]
         return result
 
     def overlap(self, first: Any, second: Any) -> int | None:

@@ -72,6 +72,11 @@ class Controls:
         self.library = ctypes.CDLL(str(folder(vendor) / FILES[vendor][0]))
         for name in ("calls", "backlog", "resources", "communicators"):
             getattr(self.library, f"standin_{name}").restype = ctypes.c_long
+        self.library.standin_backing.restype = ctypes.c_void_p
+
+    def backing(self, address):
+        """Where the host may touch the bytes of a device address."""
+        return self.library.standin_backing(ctypes.c_void_p(address))
 
     def calls(self, function):
         """How often the vendor's `function` has been called."""
@@ -102,3 +107,6 @@ class Controls:
         handle = ctypes.c_void_p(memory.stream if stream is None else stream)
         with memory.device:
             return getattr(self.library, f"standin_{name}")(handle, *arguments)
+
+
+controls = cache(Controls)

@@ -315,8 +315,4 @@ long standin_resources() {
 
 // What a pretend framework needs in order to run kernels of its own.
 void* standin_backing(void* address) { return backing(address, 0, device_of(address)); }
-
-int standin_launch(void* stream, void (*kernel)(long), long argument) {
-  return enqueue(stream, [=] { kernel(argument); });
-}
 }

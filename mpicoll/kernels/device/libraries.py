@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
@@ -272,8 +272,13 @@ def _with_dlpack(framework: Framework, device: Any) -> Library:
 
 def named(name: str, kind: str, ordinal: int) -> Library:
     """Library `name`, imported, on a device."""
-    makers = {
-        "cupy": lambda cupy: cupy.cuda.Device(ordinal).use() or cupy.empty(1, np.uint8),
+
+    def in_cupy(cupy: Any) -> Any:
+        with cupy.cuda.Device(ordinal):
+            return cupy.empty(1, np.uint8)
+
+    makers: dict[str, Callable[[Any], Any]] = {
+        "cupy": in_cupy,
         "torch": lambda torch: torch.empty(1, device=f"{kind.replace('xpu', 'cuda')}:{ordinal}"),
         "paddle": lambda paddle: paddle.empty(
             [1], device=f"{kind.replace('cuda', 'gpu')}:{ordinal}"

@@ -98,7 +98,7 @@ class Bkcl(Binding):
         address, previous = ctypes.c_uint64(), self.current_device()
         self.select(ordinal)  # Some releases answer for the current device, whichever is asked.
         try:
-            self.bus_id(ctypes.byref(address), ordinal)
+            self.bus_id(ctypes.byref(address), ctypes.sizeof(address), ordinal)
         finally:
             self.select(previous)
         n = address.value
