@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from .. import arrays, dtypes
 from ..collectives import UNKNOWN, Shape
 from . import arithmetic, local
 from .attributes import at_least, fits, naming
@@ -21,18 +21,15 @@ def _check(table: Shape, start_index: Any, vocab_size: Any) -> tuple[int, int]:
     return start, vocabulary
 
 
-def _own_rows(
-    table: Shape, ids: np.ndarray, start_index: Any, vocab_size: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """The places in the flattened `ids` that this rank owns, and their rows in its table."""
+def _own_rows(table: Shape, ids: np.ndarray, start_index: Any, vocab_size: Any) -> np.ndarray:
+    """The row in this rank's table of each of the flattened `ids`: negative for another rank's."""
     start, vocabulary = _check(table, start_index, vocab_size)
     if ids.size and (lowest := ids.min()) < 0:
         raise ValueError(f"id {lowest} is negative, so no rank owns it")
     if ids.size and vocabulary != UNKNOWN and (highest := ids.max()) >= vocabulary:
         raise ValueError(f"id {highest} is not below vocab_size={vocabulary}, so no rank owns it")
     rows = ids.ravel() - start
-    places = np.flatnonzero(rows.view(np.uint64) < table[0])
-    return places, rows[places]
+    return np.where(rows < table[0], rows, -1)
 
 
 def _looked_up_shape(arguments: Arguments) -> Shape:
@@ -52,13 +49,13 @@ def c_embedding(w: Any, ids: Any, start_index: int = 0, vocab_size: int = -1) ->
     """
     try:
         weights, wanted = local.adopt(w, "w"), local.integers(ids, "ids")
-        places, rows = _own_rows(weights.data.shape, wanted, start_index, vocab_size)
+        rows = _own_rows(weights.data.shape, wanted, start_index, vocab_size)
     except (TypeError, ValueError) as error:
         raise naming("c_embedding", error) from None
-    table = local.on_host(weights)
-    result = np.zeros((wanted.size, table.shape[1]), dtypes.native(table.dtype))
-    result[places] = table[rows]
-    return local.from_host(result.reshape(*wanted.shape, table.shape[1]), weights)
+    result = weights.memory.take(weights.data, rows)
+    if not result.dtype.isnative:
+        result = local.contiguous_copy(weights.memory, result)
+    return arrays.present(result.reshape((*wanted.shape, result.shape[1])), weights, arrays.ARRAY)
 
 
 def _check_grad(table: Shape, ids: Shape, out_grad: Shape) -> None:
@@ -81,13 +78,14 @@ def c_embedding_grad(
     try:
         weights, wanted = local.adopt(w, "w"), local.integers(ids, "ids")
         grad, shape = local.adopt(out_grad, "out_grad"), weights.data.shape
-        places, rows = _own_rows(shape, wanted, start_index, vocab_size)
+        rows = _own_rows(shape, wanted, start_index, vocab_size)
         dtype = local.floats(weights, "w")
         local.floats(grad, "out_grad")
         _check_grad(shape, wanted.shape, grad.data.shape)
     except (TypeError, ValueError) as error:
         raise naming("c_embedding_grad", error) from None
-    result = np.zeros(shape, dtype)
+    result, places = np.zeros(shape, dtype), np.flatnonzero(rows >= 0)
+    rows = rows[places]
     with np.errstate(all="ignore"):
         terms = local.on_host(grad).reshape(wanted.size, shape[1])
         terms = arithmetic.widened(terms, dtypes.accumulator(dtype))

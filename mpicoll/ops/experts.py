@@ -89,7 +89,7 @@ def global_scatter(
     source, routes = _agreed(_SCATTER, comm, x, local_count, global_count)
     rows = comm.alltoallv(source.data, routes.rows_to[_SCATTER])
     if routes.regroups:
-        rows = local.take_rows(source, rows, routes.by_expert)
+        rows = source.memory.take(rows, routes.by_expert)
     return arrays.present(rows, source, arrays.ARRAY)
 
 
@@ -109,7 +109,7 @@ def global_gather(
     source, routes = _agreed(_GATHER, comm, x, local_count, global_count)
     rows = source.data
     if routes.regroups:
-        rows = local.take_rows(source, rows, routes.by_source)
+        rows = source.memory.take(rows, routes.by_source)
     return arrays.present(comm.alltoallv(rows, routes.rows_to[_GATHER]), source, arrays.ARRAY)
 
 

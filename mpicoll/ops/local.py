@@ -70,7 +70,7 @@ def copied(x: Any, out: Any, part: Callable[[Any], Any] = lambda whole: whole) -
         return wrap(part(array).copy(), x)
     data = part((source := adopt(x)).data)
     if out is None:
-        return arrays.present(_contiguous_copy(source.memory, data), source, source.form)
+        return arrays.present(contiguous_copy(source.memory, data), source, source.form)
     target = adopt_out(out, data.shape, data.dtype)
     if target.device != source.device:
         raise ValueError(f"out is on {target.device}, but x is on {source.device}")
@@ -81,7 +81,7 @@ def copied(x: Any, out: Any, part: Callable[[Any], Any] = lambda whole: whole) -
 def flat(operand: Operand) -> Any:
     """Its elements in row-major order: a view if they lie so, and a copy if not."""
     data = operand.data
-    return (data if data.flags.c_contiguous else _contiguous_copy(operand.memory, data)).reshape(-1)
+    return (data if data.flags.c_contiguous else contiguous_copy(operand.memory, data)).reshape(-1)
 
 
 def copy_into_flat(memory: Memory, array: Any, start: int, run: Any) -> None:
@@ -97,11 +97,6 @@ def copy_into_flat(memory: Memory, array: Any, start: int, run: Any) -> None:
             rows = array[index : index + count // row]
             memory.copy(rows, run[:count].reshape(rows.shape))
         start, run = start + count, run[count:]
-
-
-def take_rows(source: Operand, data: Any, rows: np.ndarray) -> Any:
-    """A new array of `rows` of `data`, which is where `source` is."""
-    return source.memory.take(data, rows)
 
 
 def on_host(operand: Operand) -> np.ndarray:
@@ -139,7 +134,8 @@ def floats(operand: Operand, role: str) -> DType:
     return dtype
 
 
-def _contiguous_copy(memory: Memory, data: Any) -> Any:
+def contiguous_copy(memory: Memory, data: Any) -> Any:
+    """`data` in a new array of this machine's byte order."""
     result = memory.empty(data.shape, dtypes.native(data.dtype))
     memory.copy(result, data)
     return result

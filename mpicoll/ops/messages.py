@@ -13,6 +13,7 @@ from ..collectives import UNKNOWN, Shape, as_rank
 from ..communicator import Communicator, by_id
 from ..dtypes import DType
 from ..errors import MismatchError
+from ..memory import HOST
 from ..streams import Work
 from . import local
 from .attributes import as_dtype, as_shape, fits, naming, ring
@@ -132,7 +133,7 @@ def receive(
     finish: Callable[[Any], Any],
 ) -> Any:
     """`finish(the next message)`, which must be as `wanted`, and stays queued if it is not."""
-    part = comm._messages.exchange(None, None, peer, 0, out, like, wanted.admit)
+    part = comm._messages.exchange(None, None, peer, 0, out, like, wanted.admit, blocking)
     return _posted(comm, "recv", [part], lambda results: finish(*results), blocking)
 
 
@@ -146,6 +147,7 @@ def _posted(
     """`finish(the results of parts)`, or one Work for that."""
     pending = [(name, each) for part in parts for each in part.pending]
     whole = Exchange(comm._stream, pending, lambda: finish([part.result() for part in parts]))
+    whole.memory = next((part.memory for part in parts if part.memory is not HOST), HOST)
     return whole.complete() if blocking else MessageWork(whole)
 
 

@@ -61,3 +61,8 @@ def test_the_compiled_gradient_has_numpys_bits(dtype):
     np.add.at(whole, ids, terms.astype("float32"))
     grad = ops.c_embedding_grad(np.empty((600, 70), dtype), ids, terms, start_index=200)
     assert_array_equal(grad, whole[200:800].astype(dtype), strict=True)
+
+
+def test_a_strided_table_is_not_copied():
+    table = np.broadcast_to(TABLE[1], (1 << 40, 2))
+    assert_array_equal(ops.c_embedding(table, [1 << 39, 1 << 40]), [TABLE[1], [0, 0]])
