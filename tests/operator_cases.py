@@ -256,7 +256,8 @@ def check_converted(comm, convert, restore, dtypes, mutable=True):
 
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     for dtype in dtypes:
-        for case in CASES:
+        cases = [case for case in CASES if "float" in dtype or not case.floats_only]
+        for case in cases:
             inputs = [convert(each) for each in case.inputs(comm.rank, comm.size, dtype)]
             expected = case.expected(comm, dtype)
             case.check(restored(case.call(comm, *inputs)), expected)
@@ -277,7 +278,7 @@ def check_converted(comm, convert, restore, dtypes, mutable=True):
             ops.partial_send(x, after, comm.ring_id, num=2)
             assert ops.partial_recv(before, comm.ring_id, num=2, out=part) is part
             np.testing.assert_array_equal(restore(part), theirs, strict=True)
-            for case in cases_with("out"):
+            for case in filter(cases.__contains__, cases_with("out")):
                 (y,), expected = case.inputs(comm.rank, comm.size, dtype), case.expected(comm, dtype)
                 if expected is None or expected.shape == y.shape:
                     case.call(comm, y := convert(y), out=y)

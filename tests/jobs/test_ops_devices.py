@@ -22,8 +22,10 @@ def restore(array):
 def transposed(array):
     return memory.from_host(array.T).transpose(*range(array.ndim)[::-1])
 
-check_converted(comm, memory.from_host, restore, ["float16", "float32"])
-check_converted(comm, transposed, restore, ["float32"])
+# Beyond two ranks, a vendor's own order of summing floats would show.
+dtypes = ["float16", "float32"] if comm.size == 2 else ["int32"]
+check_converted(comm, memory.from_host, restore, dtypes)
+check_converted(comm, transposed, restore, dtypes[-1:])
 
 # While the compute stream is held up, only the operators that make the host wait do so.
 ones = memory.from_host(np.ones(4, "float32"))
@@ -44,7 +46,13 @@ for drain in (ops.c_sync_calc_stream, ops.barrier):
 
 @pytest.mark.parametrize(
     ("vendor", "ranks"),
-    [("cuda", 2), *(pytest.param(each, 3, marks=pytest.mark.slow) for each in standins.VENDORS)],
+    [
+        ("cuda", 2),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [("cuda", 3), ("mlu", 2), ("xpu", 2)]
+        ),
+    ],
 )
 def test_results_stay_on_the_device_and_streams_keep_their_order(run_ranks, vendor, ranks):
     job = run_ranks(ranks, "-c", SCRIPT, vendor, env=standins.environment(vendor), timeout=120)
