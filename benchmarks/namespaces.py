@@ -38,7 +38,7 @@ class Cluster:
     agent: Path
 
     def run(self, per_host: int, arguments: Sequence[str], timeout: float) -> str:
-        """Run `python *arguments` on `per_host` ranks of each host over TCP, and give its output."""
+        """The output of `python *arguments` on `per_host` ranks of each host, over TCP."""
         mpiexec, ranks = launch.find_mpiexec(), per_host * len(self.addresses)
         hosts = ",".join(f"{address}:{per_host}" for address in self.addresses)
         if launch.library_name().startswith("Open MPI"):

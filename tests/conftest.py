@@ -26,7 +26,8 @@ def world():
 @pytest.fixture(scope="session", params=HOST_BACKENDS)
 def comm(request, world):
     """A ring of all ranks on each host backend. Tests share it: dup it to close or change it."""
-    with world.dup(backend=request.param) as ring:
+    across_hosts = request.param == "shm" and world.local_size < world.size
+    with world.dup(backend="twolevel" if across_hosts else request.param) as ring:
         yield ring
 
 

@@ -7,10 +7,10 @@ import ctypes
 
 from .records import WORD, _record
 
-COPY, STREAM, APPLY, SEND, RECEIVE, FINISH, STAMP, CHECK, SIGNAL, AWAIT = range(10)
+COPY, APPLY, SEND, RECEIVE, FINISH, STAMP, CHECK, SIGNAL, AWAIT = range(9)
 """What a step does, with its places in order:
 
-COPY, STREAM    source, target
+COPY            source, target
 APPLY           left, right, target, second target; `subject` is a kernel
 SEND, RECEIVE   data, request; `subject` is the peer's MPI rank, and `detail` the tag
 FINISH          request

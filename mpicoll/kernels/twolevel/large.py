@@ -35,13 +35,11 @@ def staged_copies(routes: Routes) -> float:
 
 
 class Pipeline:
-    def __init__(
-        self, writer: Writer, routes: Routes, cut: Cut, call: Call, itemsize: int, streamed: bool
-    ) -> None:
+    def __init__(self, writer: Writer, routes: Routes, cut: Cut, call: Call, itemsize: int) -> None:
         """`itemsize` is that of the elements that `cut` counts."""
         self._writer, self._routes, self._cut, self._call = writer, routes, cut, call
         self._placement = routes.placement
-        self._itemsize, self._streamed = itemsize, streamed
+        self._itemsize = itemsize
         self._alone = len(routes.placement.mates) == 1
         self._x, self._out = cut.in_array(IN_X, itemsize), cut.in_array(IN_OUT, itemsize)
 
@@ -97,7 +95,7 @@ class Pipeline:
         for child in range(2 * place + 1, min(2 * place + 3, hosts)):
             self._send((top + child) % hosts, data, cut.lane, 1)
         writer.next_phase(publish=bool(place))
-        self._copy(data, self._out, cut.all, self._streamed)
+        self._copy(data, self._out, cut.all)
 
     @cached_property
     def _folder(self) -> Folder:
@@ -215,7 +213,7 @@ class Pipeline:
 
     def _deliver(self, result: Strip, out: Strip, span: Span) -> None:
         self._publish()
-        self._copy(result, out, span, self._streamed)
+        self._copy(result, out, span)
 
     def _seat(self, host: int | None, stage: int) -> int | None:
         return None if host is None else self._routes.seat_of(host, stage)
@@ -234,12 +232,10 @@ class Pipeline:
     def _private(self, span: Span, itemsize: int) -> Strip:
         return strip(self._writer.private(span.width * itemsize), span.start, itemsize)
 
-    def _copy(self, source: Strip, target: Strip, span: Span, streamed: bool = False) -> None:
+    def _copy(self, source: Strip, target: Strip, span: Span) -> None:
         for run in self._cut.runs(span) if source is not target else ():
             extent = self._cut.extent(run)
-            self._writer.copy(
-                source(run.start), target(run.start), extent, self._itemsize, streamed
-            )
+            self._writer.copy(source(run.start), target(run.start), extent, self._itemsize)
 
     def _send(self, host: int, data: Strip, span: Span, itemsize: int) -> None:
         self._writer.send(self._cut.peers[host], data(span.start), self._cut.extent(span), itemsize)

@@ -16,14 +16,16 @@ _SMALL_BYTES = 64 << 10
 """The longest payload of a message that rides on the agreement."""
 _LEADER_BYTES = 256 << 10
 """The most that a leader reduces for its host, before sharing the work pays."""
+_PART_BYTES = 128 << 10
+"""What each host keeps of a lane's chunk, as far as `_CHUNK_BYTES` allows."""
 _CHUNK_BYTES = 1 << 20
 _LANE_BYTES = 128 << 10
 """The least of a chunk that is worth a lane of its own."""
 _MOST_LANES = 8
 _STAGING_BYTES = 4 << 20
 """Shared memory for each rank."""
-_STREAMED_BYTES = 8 << 20
-_PAIR_BYTES = 512 << 10
+_PAIR_BYTES = 256 << 10
+_LEAST_PAIR_BYTES = 16 << 10
 _ALL_PAIRS_BYTES = 8 << 20
 _WIDEST_ITEM = 16
 
@@ -34,7 +36,8 @@ class Planner:
         self.placement = placement
         self.by_rank = Routes(placement, placement.by_rank())
         self.by_host = Routes(placement, placement.by_host())
-        self.capacity = bound(_SMALL_BYTES)
+        # Between two hosts, a small call sends no more bytes than a large one would.
+        self.capacity = bound(_SMALL_BYTES * (2 if len(placement.hosts) <= 2 else 1))
         self.most_nodes: dict[Routes, int] = {}
         """The most subtrees in any host's message. It is filled in from all ranks' `own_nodes`."""
         self._bound = bound
@@ -78,7 +81,7 @@ class Planner:
             return self._reduction(site, routes, call)
         if collective is BROADCAST or not (collective.splits or collective.to_root):
             return self._move(site, routes, call)
-        width = min(_PAIR_BYTES, max(_ALL_PAIRS_BYTES // self.placement.size, 16 << 10))
+        width = min(_PAIR_BYTES, max(_ALL_PAIRS_BYTES // self.placement.size, _LEAST_PAIR_BYTES))
         width = self._bound(min(width, _STAGING_BYTES // (pairwise.PHASES * self._most)))
         writer = Writer(site, -(-call.block * call.dtype.itemsize // width))
         pairwise.write(writer, self.placement, call, width)
@@ -95,8 +98,8 @@ class Planner:
             cut, own = Cut.by_rank(routes, call.sends, most, lanes)
         else:
             cut = Cut.whole(routes, length, most, lanes)
-        writer, streamed = Writer(site, cut.chunks), self._is_streamed(call.block * itemsize)
-        pipeline = large.Pipeline(writer, routes, cut, call, itemsize, streamed)
+        writer = Writer(site, cut.chunks)
+        pipeline = large.Pipeline(writer, routes, cut, call, itemsize)
         if splits:
             pipeline.reduce_scatter(own)
         else:
@@ -113,7 +116,7 @@ class Planner:
         else:
             cut = Cut.whole(routes, length, most, lanes)
         writer = Writer(site, cut.chunks)
-        pipeline = large.Pipeline(writer, routes, cut, call, 1, self._is_streamed(length))
+        pipeline = large.Pipeline(writer, routes, cut, call, 1)
         if joins:
             pipeline.allgather(own)
         else:
@@ -123,12 +126,9 @@ class Planner:
     def _measure(self, routes: Routes, length: int, itemsize: int) -> tuple[int, int]:
         """The most elements in a chunk, and the number of lanes."""
         lanes = min(self._fewest, _MOST_LANES)
-        nbytes = _CHUNK_BYTES * lanes
+        nbytes = min(_PART_BYTES * len(self.placement.hosts), _CHUNK_BYTES) * lanes
         if copies := self._copies(routes):
             nbytes = min(nbytes, int(_STAGING_BYTES / copies))
         most = max(1, self._bound(nbytes) // itemsize)
         worthwhile = min(length, most) * itemsize // self._bound(_LANE_BYTES * lanes) * lanes
         return most, max(1, min(lanes, worthwhile))
-
-    def _is_streamed(self, nbytes: int) -> bool:
-        return nbytes >= 16 * self._bound(_STREAMED_BYTES // 16)

@@ -17,7 +17,6 @@ from ..shm.programs import (
     RECEIVE,
     SEND,
     SIGNAL,
-    STREAM,
 )
 from ..shm.records import LINE, WORD
 
@@ -112,10 +111,8 @@ class Writer:
         assert self._staged <= self.site.staging.stop
         return Spot(buffer)
 
-    def copy(
-        self, source: Spot, target: Spot, extent: Extent, itemsize: int, streamed: bool = False
-    ) -> None:
-        self._add(STREAM if streamed else COPY, (source, target), extent, itemsize)
+    def copy(self, source: Spot, target: Spot, extent: Extent, itemsize: int) -> None:
+        self._add(COPY, (source, target), extent, itemsize)
 
     def apply(
         self, kernel: int, spots: tuple[Spot, ...], extent: Extent, scale: int, ranks: int

@@ -9,7 +9,6 @@ from ..programs import (
     APPLY,
     AWAIT,
     CHECK,
-    COPY,
     EVERY_BEAT,
     FINISH,
     IN_OUT,
@@ -30,13 +29,11 @@ from .machine import (
     I32,
     Builder,
     copy,
-    finish_streaming,
     load,
     load_acquire,
     pointer,
     store,
     store_release,
-    stream,
     swap_float_mode,
 )
 from .python_api import call, decref
@@ -158,11 +155,8 @@ def _compute(frame: Frame, step: Step, chunk: int, count: int) -> None:
         mode = swap_float_mode(0)
         apply(step.subject, first, second, target, twin, count, step.detail)
         swap_float_mode(mode)
-    elif first != second and step.action == COPY:
-        copy(second, first, count)
     elif first != second:
-        stream(second, first, count)
-        finish_streaming()
+        copy(second, first, count)
 
 
 @compiled
