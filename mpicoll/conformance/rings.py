@@ -24,7 +24,8 @@ class Rings:
     """Each ring is made, by all ranks, when a case first needs it."""
 
     def __init__(self, control: Communicator, backend: str) -> None:
-        self._control, self._backend = control, backend
+        self._control = control
+        self.backend = backend
         self._references: dict[str, Communicator] = {"world": control}
         self._tested: dict[tuple[str, str], Communicator] = {}
 
@@ -44,7 +45,7 @@ class Rings:
             parent = self.reference(case)
             small = {"MPICOLL_CHUNK_BYTES": str(_SMALL_CHUNK_BYTES)} if key[1] == "small" else {}
             with patch.dict(os.environ, small):
-                self._tested[key] = parent.dup(backend=self._backend, fallback=False)
+                self._tested[key] = parent.dup(backend=self.backend, fallback=False)
         return self._tested[key]
 
     def abandon_tested(self) -> None:

@@ -128,6 +128,7 @@ class Suite:
         options, report = self._options, self.report
         ring = self._rings.tested(Case("barrier"))
         report.backend = ring.backend if options.backend == registry.AUTO else options.backend
+        self._rings.backend = report.backend  # On a sub-ring, `auto` may stand for another.
         kind = registry.load(report.backend)
         report.device, report.exact_order = kind.device, kind.exact_order
         if options.arrays and kind.device == CPU:
@@ -163,7 +164,8 @@ class Suite:
             ring = self._rings.tested(case)
             memory, dtype = ring.memory(self._options.arrays), DTYPES[case.dtype]
             buffer = memory.from_host(np.zeros(dtype.itemsize, np.uint8))
-            sample = memory.view(buffer, (1,), dtype, 0, (dtype.itemsize,))
+            # With the case's shape, as the path may depend on the size.
+            sample = memory.view(buffer, case.shape, dtype, 0, (0,) * len(case.shape))
             choice = ring.explain(case.call, sample, op=case.op)
         except UnavailableError as error:
             reason = str(error).removesuffix(" (and fallback=False)")

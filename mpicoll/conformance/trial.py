@@ -80,6 +80,8 @@ class Trial:
             for area, buffer in reversed(self._buffers.items())
         }
         faults = [fault for area in after for fault in self._damage(area, after[area])]
+        if self._memory is not HOST and any(isinstance(piece, np.ndarray) for piece in pieces):
+            faults.append(Fault("the result is a NumPy array, and not on the device"))
         if self._out is not None:
             result = self._out.view(after[self._out.area])
             if any(map(operator.is_not, pieces, self._given if many else [self._given])):
