@@ -28,8 +28,7 @@ class TwoLevel(SharedMemory):
     def _set_up(self, group: RingGroup) -> tuple[Segment, ProgramPlans]:
         planner = Planner(Placement(group.hosts, group.rank), group.ring.settings.chunk)
         # This is the last step with other hosts, as any of them may fail in the next.
-        most = map(max, *group.allgather_object(planner.own_nodes()), (1, 1))
-        planner.most_nodes = dict(zip((planner.by_rank, planner.by_host), most, strict=True))
+        planner.hear(group.allgather_object(planner.own_nodes()))
         segment = _HostSegment(group.subset(planner.placement.mates))
         return segment, ProgramPlans(segment, group, planner)
 

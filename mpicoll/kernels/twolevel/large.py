@@ -18,7 +18,7 @@ from .writer import Writer
 _INPUT_PHASES = 2
 
 
-def _lifetime(routes: Routes) -> int:
+def lifetime(routes: Routes) -> int:
     """The most phases for which a subtree's value or the result stays in shared memory."""
     return len(routes.stages) + 3
 
@@ -28,7 +28,7 @@ def staged_copies(routes: Routes) -> float:
 
     def on_host(ranks: list[int], nodes: list[Node]) -> float:
         folded = len(ranks) - sum(node.is_leaf for node in nodes)
-        return (_INPUT_PHASES * folded + _lifetime(routes) * (len(nodes) + 1)) / len(ranks)
+        return (_INPUT_PHASES * folded + lifetime(routes) * (len(nodes) + 1)) / len(ranks)
 
     hosts = zip(routes.placement.hosts, routes.host_nodes, strict=True)
     return max((on_host(*host) for host in hosts if len(host[0]) > 1), default=0)
@@ -226,7 +226,7 @@ class Pipeline:
         """Room that all ranks of the host can reach."""
         if self._alone:
             return self._private(span, itemsize)
-        spot = self._writer.shared(span.width * itemsize, phases or _lifetime(self._routes))
+        spot = self._writer.shared(span.width * itemsize, phases or lifetime(self._routes))
         return strip(spot, span.start, itemsize)
 
     def _private(self, span: Span, itemsize: int) -> Strip:

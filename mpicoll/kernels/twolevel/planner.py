@@ -22,8 +22,8 @@ _CHUNK_BYTES = 1 << 20
 _LANE_BYTES = 128 << 10
 """The least of a chunk that is worth a lane of its own."""
 _MOST_LANES = 8
-_STAGING_BYTES = 4 << 20
-"""Shared memory for each rank."""
+_PHASE_BYTES = 1 << 20
+"""Shared memory for each rank and phase of the pipeline."""
 _PAIR_BYTES = 256 << 10
 _LEAST_PAIR_BYTES = 16 << 10
 _ALL_PAIRS_BYTES = 8 << 20
@@ -38,10 +38,10 @@ class Planner:
         self.by_host = Routes(placement, placement.by_host())
         # Between two hosts, a small call sends no more bytes than a large one would.
         self.capacity = bound(_SMALL_BYTES * (2 if len(placement.hosts) <= 2 else 1))
-        self.most_nodes: dict[Routes, int] = {}
-        """The most subtrees in any host's message. It is filled in from all ranks' `own_nodes`."""
+        self._most_nodes: dict[Routes, int] = {}
         self._bound = bound
         self._fewest, self._most = (pick(map(len, placement.hosts)) for pick in (min, max))
+        self._staging = _PHASE_BYTES * large.lifetime(self.by_host)
         self._copies = cache(large.staged_copies)
 
     def own_nodes(self) -> list[int]:
@@ -53,18 +53,23 @@ class Planner:
             for routes in (self.by_rank, self.by_host)
         ]
 
+    def hear(self, everyone: list[list[int]]) -> None:
+        """Learn all ranks' `own_nodes`, which would take one rank quadratic time to work out."""
+        most = map(max, zip(*everyone, strict=True))
+        self._most_nodes = dict(zip((self.by_rank, self.by_host), most, strict=True))
+
     def staging_bytes(self) -> int:
         """The shared memory that large calls need for each rank of a host with several."""
         copies = max(map(self._copies, (self.by_rank, self.by_host)))
         # A chunk is rounded up by an element for each rank, or to whole lines of elements.
         rounding = (self.placement.size + 2 * LINE) * _WIDEST_ITEM
-        return whole_lines(_STAGING_BYTES + int(copies * rounding))
+        return whole_lines(self._staging + int(copies * rounding))
 
     def is_small(self, call: Call) -> bool:
         if call.reduction is None:
             return small.Parcels.board_bytes(call) <= self.capacity
         length = call.block * (self.placement.size if call.collective.splits else 1)
-        nodes = self.most_nodes[self._routes(call)]
+        nodes = self._most_nodes[self._routes(call)]
         itemsize = (partial_dtype(call) if self.placement.size > 2 else call.dtype).itemsize
         fits = nodes * length * itemsize <= self.capacity
         return fits and self._most * length * call.dtype.itemsize <= _LEADER_BYTES
@@ -82,7 +87,7 @@ class Planner:
         if collective is BROADCAST or not (collective.splits or collective.to_root):
             return self._move(site, routes, call)
         width = min(_PAIR_BYTES, max(_ALL_PAIRS_BYTES // self.placement.size, _LEAST_PAIR_BYTES))
-        width = self._bound(min(width, _STAGING_BYTES // (pairwise.PHASES * self._most)))
+        width = self._bound(min(width, self._staging // (pairwise.PHASES * self._most)))
         writer = Writer(site, -(-call.block * call.dtype.itemsize // width))
         pairwise.write(writer, self.placement, call, width)
         return writer
@@ -128,7 +133,7 @@ class Planner:
         lanes = min(self._fewest, _MOST_LANES)
         nbytes = min(_PART_BYTES * len(self.placement.hosts), _CHUNK_BYTES) * lanes
         if copies := self._copies(routes):
-            nbytes = min(nbytes, int(_STAGING_BYTES / copies))
+            nbytes = min(nbytes, int(self._staging / copies))
         most = max(1, self._bound(nbytes) // itemsize)
-        worthwhile = min(length, most) * itemsize // self._bound(_LANE_BYTES * lanes) * lanes
-        return most, max(1, min(lanes, worthwhile))
+        least = self._bound(_LANE_BYTES * _MOST_LANES) // _MOST_LANES
+        return most, max(1, min(lanes, min(length, most) * itemsize // least))

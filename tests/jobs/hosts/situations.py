@@ -1,0 +1,171 @@
+"""What can happen to two hosts of two ranks: `situations.py NAME...` runs those functions."""
+
+import gc
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import mpicoll
+from mpicoll.kernels.shm.link import PipeLink
+from tests.ranks.checks import REPEATS, assert_same, everyone, expected
+
+LENGTHS = (5, 300_001)
+
+
+def check_sum(comm, length):
+    inputs = everyone(comm, (length,))
+    for _ in REPEATS:
+        assert_same(comm.allreduce(inputs[comm.rank]), expected(comm, "allreduce", inputs))
+    return inputs[comm.rank]
+
+
+def shared_memory_stays_inside_a_host(world):
+    assert (world.local_size, world.local_rank) == (2, world.rank % 2)
+    with pytest.raises(mpicoll.UnavailableError, match="on 2 hosts"):
+        world.dup(backend="shm")
+    for color, backend in ((0, "twolevel"), (world.rank // 2, "shm"), (world.rank % 2, "twolevel")):
+        with world.split(color) as comm:
+            assert comm.explain("allreduce").backend == backend
+            for length in LENGTHS:
+                x = check_sum(comm, length)
+                for peer in ((turn - comm.rank) % comm.size for turn in range(comm.size)):
+                    assert_same(comm.sendrecv(x, peer, peer), everyone(comm, (length,))[peer])
+            piped = [isinstance(route, PipeLink) for route in comm._ring.mailbox.routes]
+            assert piped == [host == comm.hosts[comm.rank] for host in comm.hosts]
+
+
+def mismatches_leave_the_ring_working(world):
+    small, large = (check_sum(world, length) for length in LENGTHS)
+    odd_calls = [
+        (lambda x, out: world.allreduce(large if x is small else small), "300001"),
+        (lambda x, out: world.allreduce(x, "max", out=out), "max"),
+        (lambda x, out: world.allreduce(x.astype(np.int32)), "int32"),
+        (lambda x, out: world.allgather(x), "allgather"),
+        (lambda x, out: world.barrier(), "barrier"),
+    ]
+    for odd in ([0], [3], [2, 3]):
+        for x in (small, large):
+            out = np.full_like(x, 7)
+            for call, word in odd_calls:
+                with pytest.raises(mpicoll.MismatchError, match=word) as caught:
+                    call(x, out) if world.rank in odd else world.allreduce(x, out=out)
+                assert world.hosts[3] in str(caught.value)
+                assert (out == 7).all()
+            with pytest.raises(
+                ValueError if world.rank in odd else mpicoll.PeerError, match="mean"
+            ):
+                world.allreduce(x, "mean" if world.rank in odd else "sum")
+            check_sum(world, len(x))
+
+
+def all_fall_back_with_one_host(world):
+    refusal = OSError(38, "Function not implemented") if world.rank == 2 else os.memfd_create
+    with mock.patch("os.memfd_create", side_effect=refusal):
+        with pytest.raises(mpicoll.UnavailableError, match="not implemented"):
+            world.dup(backend="twolevel")
+        comm = world.dup()
+    with comm:
+        choice = comm.explain("allreduce")
+        assert choice.backend == "reference"
+        assert "not implemented" in str(choice) and world.hosts[2] in str(choice)
+        check_sum(comm, LENGTHS[1])
+
+
+def closing_releases_the_memory(world):
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:mpicoll")
+
+    gc.collect()
+    before = mappings()
+    with world.dup() as comm:
+        check_sum(comm, LENGTHS[1])
+        assert mappings() > before
+    assert mappings() == before
+
+
+def calls_overlap_on_two_rings(world):
+    with world.dup() as other:
+        inputs = everyone(world, (LENGTHS[1],))
+        rings = [world, other][:: 1 if world.rank < 2 else -1]
+        works = [ring.allreduce(inputs[world.rank], async_op=True) for ring in rings * 3]
+        for work in works:
+            assert_same(work.wait(), expected(world, "allreduce", inputs))
+    check_sum(world, LENGTHS[0])
+
+
+def expect(comm, x, error, *words):
+    with pytest.raises(error) as caught:
+        comm.allreduce(x)
+    assert all(word in str(caught.value) for word in words), caught.value
+    with pytest.raises(mpicoll.MpicollError, match="broken"):
+        comm.barrier()
+
+
+def a_rank_that_leaves_is_named(world):
+    for leaver in (2, 3):
+        for length in LENGTHS:
+            with world.dup() as comm:
+                x = check_sum(comm, length)
+                if comm.rank != leaver:
+                    expect(comm, x, mpicoll.PeerError, f"rank {leaver} on {comm.hosts[3]}", "left")
+            world.barrier()
+
+
+def a_late_rank_is_named(world):
+    with world.dup() as comm:
+        x = check_sum(comm, LENGTHS[1])
+        comm.timeout = 1.5
+        if comm.rank != 3:
+            late = f"waiting for rank 3 on {comm.hosts[3]} (in barrier"
+            expect(comm, x, mpicoll.CollectiveTimeoutError, late)
+        world.barrier()
+
+
+def an_error_from_mpi_breaks_the_ring(world):
+    from mpi4py import MPI
+
+    with world.dup() as comm:
+        x = check_sum(comm, LENGTHS[1])
+        if comm.rank == 3:
+            comm._engine.channel._plans.connection.record.byte = MPI.DATATYPE_NULL.handle
+        expect(comm, x, mpicoll.PeerError, "MPI said")
+
+
+def struck_in_mid_call(world, number):
+    x = check_sum(world, 1 << 20)
+    world.timeout = 2
+    if world.rank == 2 and not os.fork():
+        time.sleep(0.2)
+        os.kill(os.getppid(), number)
+        os._exit(0)
+    while True:
+        world.allreduce(x)
+
+
+def stopped(world):
+    struck_in_mid_call(world, signal.SIGSTOP)
+
+
+def killed(world):
+    struck_in_mid_call(world, signal.SIGKILL)
+
+
+def interrupted(world):
+    struck_in_mid_call(world, signal.SIGINT)
+
+
+if __name__ == "__main__":
+    ring = mpicoll.init(timeout=60)
+    for name in sys.argv[1:]:
+        globals()[name](ring)
+        ring.barrier()
+        if ring.rank == 0:
+            print(name, flush=True)
+    # A rank with a broken ring ends the job when it exits, so all must have printed by then.
+    ring.barrier()

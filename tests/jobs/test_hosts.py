@@ -1,0 +1,109 @@
+"""Rings that span MPICH's loopback hosts, and the benchmark that makes hosts of its own."""
+
+import shutil
+import sys
+
+import pytest
+
+from tests.harness.jobs import run
+
+TINY_CHUNKS = {"MPICOLL_CHUNK_BYTES": "256"}
+
+
+@pytest.fixture
+def on_hosts(run_ranks):
+    def launch(hosts, module, *arguments, timeout=180, env=None):
+        module = module if module == "mpicoll" else f"tests.jobs.hosts.{module}"
+        return run_ranks(
+            sum(hosts), "-m", module, *arguments, hosts=hosts, timeout=timeout, env=env
+        )
+
+    return launch
+
+
+def assert_did(job, names, may_abort=False):
+    """The job prints each name when it is through with it."""
+    assert sorted(job.stdout.split()) == sorted(names), job.stderr
+    assert may_abort or job.returncode == 0, job.stderr
+
+
+def test_every_layout_gives_the_oracles_bits(on_hosts):
+    layouts = ["ab", "aabb", "abab", "aaab", "abc", "abcd", "baaacb", "aabbcd"]
+    assert_did(on_hosts([3, 2, 1, 1], "layouts", "1,75", *layouts, env=TINY_CHUNKS), layouts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lengths", "env", "layouts"),
+    [
+        ("0,3,150", TINY_CHUNKS, ["abcde", "abcdef", "aaabbb", "abcabcd", "aaaabbccde"]),
+        ("500,70001", None, ["ab", "aabb", "abab", "aaab", "abcd", "aabbcc"]),
+    ],
+)
+def test_more_layouts_and_the_usual_chunks(on_hosts, lengths, env, layouts):
+    assert_did(on_hosts([4, 3, 2, 1, 1, 1], "layouts", lengths, *layouts, env=env), layouts)
+
+
+def test_counted_messages_and_bytes_follow_the_formulas(on_hosts):
+    layouts = ["ab", "aabb", "abc", "aabbcc", "abcd"]
+    assert_did(on_hosts([2, 2, 2, 1], "traffic", *layouts), layouts)
+
+
+def test_rings_work_and_recover(on_hosts):
+    names = [
+        "shared_memory_stays_inside_a_host",
+        "mismatches_leave_the_ring_working",
+        "all_fall_back_with_one_host",
+        "closing_releases_the_memory",
+        "calls_overlap_on_two_rings",
+    ]
+    assert_did(on_hosts([2, 2], "situations", *names), names)
+
+
+def test_an_mpi_that_only_the_main_thread_may_call(on_hosts):
+    names, env = ["calls_overlap_on_two_rings"], {"MPI4PY_RC_THREAD_LEVEL": "funneled"}
+    assert_did(on_hosts([2, 2], "situations", *names, env=env), names)
+
+
+def test_errors_name_the_rank_on_the_other_host(on_hosts):
+    names = ["a_rank_that_leaves_is_named", "a_late_rank_is_named"]
+    names += ["an_error_from_mpi_breaks_the_ring"]
+    assert_did(on_hosts([2, 2], "situations", *names), names, may_abort=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("stopped", "waiting for rank 2 on"), ("interrupted", "KeyboardInterrupt"), ("killed", "")],
+)
+def test_a_rank_lost_in_mid_call_ends_the_job(on_hosts, name, said):
+    job = on_hosts([2, 2], "situations", name, timeout=60)
+    assert job.returncode != 0
+    assert said in job.stderr and "AssertionError" not in job.stderr
+
+
+def test_check_names_the_hosts(on_hosts):
+    job = on_hosts([2, 1], "mpicoll", "check", "--expect-hosts=2", "--require=twolevel")
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert "#2" in job.stdout
+
+
+@pytest.mark.slow
+def test_conformance(on_hosts):
+    job = on_hosts([2, 1], "mpicoll", "conformance", "--backend=twolevel", "--require-native")
+    assert job.returncode == 0, job.stdout + job.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("hosts", "operations"), [([2, 3], 1000), ([8, 8, 8, 8], 100)])
+def test_stress(on_hosts, hosts, operations):
+    job = on_hosts(hosts, "mpicoll", "stress", f"--operations={operations}", "-e1M", timeout=600)
+    assert job.returncode == 0, job.stdout + job.stderr
+
+
+@pytest.mark.slow
+def test_interface_counters_stay_near_the_bound():
+    if not shutil.which("ip") or run(["unshare", "--net", "--mount", "true"]).returncode:
+        pytest.skip("making network namespaces takes root and iproute2")
+    job = run([sys.executable, "benchmarks/across_hosts.py", "bytes", "--per-host=2"], timeout=120)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert "target of 1.1 is met" in job.stdout
