@@ -23,6 +23,13 @@ def world():
         yield ring
 
 
+@pytest.fixture(scope="session")
+def one_host(world):
+    """Skips the test where the ranks span hosts."""
+    if world.local_size < world.size:
+        pytest.skip("the ranks span hosts")
+
+
 @pytest.fixture(scope="session", params=HOST_BACKENDS)
 def comm(request, world):
     """A ring of all ranks on each host backend. Tests share it: dup it to close or change it."""

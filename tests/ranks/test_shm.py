@@ -13,7 +13,7 @@ from mpicoll.kernels.shm import regions
 from mpicoll.kernels.shm.records import METHODS, PULLED, STAGED, STREAMED
 from tests.ranks.checks import REPEATS, WITH_ARRAYS, assert_same, check, everyone, expected
 
-pytestmark = pytest.mark.mpi(min_size=2)
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.usefixtures("one_host")]
 
 
 @pytest.fixture
