@@ -64,7 +64,8 @@ class Drill:
             self._out = None if case.out == "new" else self._array(setting.result_shape)
         # An asynchronous send would still be reading what its receive writes.
         in_place = case.out == "in-place" and case.call != "send"
-        if in_place and np.shape(self._x) == np.shape(self._out) != ():
+        shapes = [() if array is None else array.shape for array in (self._x, self._out)]
+        if in_place and shapes[0] == shapes[1] != ():
             self._out = self._x
         self._arguments = [
             pieces_of(array) if case.call == MANY and array is not None else array

@@ -68,7 +68,7 @@ class Run:
     def _drill(self, ring: _Ring, slot: int, step: int) -> None:
         if self._shared.random() < _NEW_DRILL or slot not in ring.drills:
             case = random_case(self._shared, self._world.size, ring.most_bytes)
-            ring.drills[slot] = ring.comm and Drill(case, ring.comm, step)
+            ring.drills[slot] = Drill(case, ring.comm, step) if ring.comm else None
         if (drill := ring.drills[slot]) is None:
             return
         self._finish(drill)
