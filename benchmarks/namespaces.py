@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from mpicoll import launch
 
 INTERFACE = "veth0"
 _SUBNET = "10.77.0"
+_CARRIER_SECONDS = 10
 
 # Stands in for ssh. Launchers put their options first, then the host, then a command for a shell.
 _AGENT = """#!/bin/sh
@@ -105,6 +107,8 @@ def cluster(count: int, rate: str | None = None) -> Iterator[Cluster]:
                 subprocess.run(
                     ["tc", "-n", name, "qdisc", "add", "dev", INTERFACE, *shaping], check=True
                 )
+        for name in names:
+            _await_carrier(name)
         agent = Path(made.enter_context(tempfile.TemporaryDirectory()), "agent")
         cases = (
             f"{address}) name={name} cores={_cores(index, count)};;"
@@ -123,6 +127,15 @@ def _cores(index: int, count: int) -> str:
 
 def _join(name: str, other: str, other_end: str) -> None:
     _ip(f"-n {name} link add {INTERFACE} type veth peer name {other_end} netns {other}")
+
+
+def _await_carrier(name: str) -> None:
+    """The kernel takes up to a second to report a link as up, and MPI_Init fails before that."""
+    deadline = time.monotonic() + _CARRIER_SECONDS
+    while "state UP" not in _ip(f"-n {name} link show {INTERFACE}"):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{INTERFACE} of {name} is not up after {_CARRIER_SECONDS} s")
+        time.sleep(0.05)
 
 
 def _remove(name: str) -> None:
