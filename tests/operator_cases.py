@@ -237,7 +237,12 @@ CASES = [
     Case("c_embedding_grad", _embedding_grad_inputs, _embedding_grad, _shard, True, False),
     Case("c_softmax_with_cross_entropy", _softmax_inputs, _softmax, placed, True, False),
     Case(
-        "c_softmax_with_cross_entropy_grad", _softmax_grad_inputs, _softmax_grad, placed, True, False
+        "c_softmax_with_cross_entropy_grad",
+        _softmax_grad_inputs,
+        _softmax_grad,
+        placed,
+        True,
+        False,
     ),
 ]
 
@@ -279,7 +284,10 @@ def check_converted(comm, convert, restore, dtypes, mutable=True):
             assert ops.partial_recv(before, comm.ring_id, num=2, out=part) is part
             np.testing.assert_array_equal(restore(part), theirs, strict=True)
             for case in filter(cases.__contains__, cases_with("out")):
-                (y,), expected = case.inputs(comm.rank, comm.size, dtype), case.expected(comm, dtype)
+                (y,), expected = (
+                    case.inputs(comm.rank, comm.size, dtype),
+                    case.expected(comm, dtype),
+                )
                 if expected is None or expected.shape == y.shape:
                     case.call(comm, y := convert(y), out=y)
                     case.check(None if expected is None else restore(y), expected)

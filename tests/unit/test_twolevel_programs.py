@@ -1,7 +1,9 @@
 """The programs that twolevel writes, read without running them, up to 1,024 ranks."""
 
 import random
+import re
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from mpicoll.kernels.twolevel.writer import Site
 from tests.jobs.hosts import costs
 
 MIB = 1 << 20
+UNITS = {"B": 1, "KiB": 1 << 10, "MiB": MIB}
 EVEN = [name for name, each in COLLECTIVES.items() if not each.uneven and name != "barrier"]
 
 
@@ -102,6 +105,33 @@ def test_allreduce_costs_what_the_formulas_say(hosts, per_host):
     assert len(large) == chunks * lanes * costs.allreduce_messages(hosts)
 
 
+def test_the_prediction_in_the_docs_follows_from_the_programs():
+    page = (Path(__file__).parents[2] / "docs/clusters.md").read_text().replace(",", "")
+    row = r"^\| (\d+) hosts of (\d+)( round-robin)? \| (\d+) (\w+) \| (\d+) \| (\d+) \| (\d+) \|$"
+    rows = re.findall(row, page, re.M)
+    assert len(rows) == 9
+    for hosts, per_host, cyclic, size, unit, *stated in rows:
+        hosts, per_host = int(hosts), int(per_host)
+        layout = [*range(hosts)] * per_host if cyclic else in_blocks(hosts, per_host)
+        ranks = [rank for rank, host in enumerate(layout) if host == 0]
+        cluster, length = Cluster(layout, ranks), int(size) * UNITS[unit] // 4
+        sent, exchanges = cluster.sent(ranks, "allreduce", length), costs.rounds(hosts)
+        if cluster.write(0, "allreduce", length).phase:
+            sent += [costs.NOTE] * costs.rounds(hosts)
+            exchanges += costs.allreduce_messages(hosts)
+        microseconds = round(2 * exchanges + sum(sent) / 12_500)
+        assert [len(sent), sum(sent), microseconds] == list(map(int, stated))
+
+
+@pytest.mark.parametrize("hosts", [3, 7, 13, 24, 43])
+def test_a_small_reduction_among_any_number_of_hosts_sends_few_partial_results(hosts):
+    cluster, rounds = Cluster(in_blocks(hosts, 2), range(0, 2 * hosts, 2)), costs.rounds(hosts)
+    for leader in cluster.planners:
+        sent = cluster.sent([leader], "allreduce", 1)
+        assert len(sent) == rounds
+        assert max(sent) <= costs.NOTE + 2 * rounds * 4
+
+
 @pytest.mark.parametrize(
     ("hosts", "dtype", "op", "arrays"),
     [
@@ -109,6 +139,7 @@ def test_allreduce_costs_what_the_formulas_say(hosts, per_host):
         ([0, 1, 2, 3] * 4, np.float32, "max", 1 + 1),
         ([0, 1, 2, 3] * 4, np.int32, "sum", 1 + 1),
         (in_blocks(4, 6), np.float32, "sum", 2 + 1),
+        (in_blocks(4, 12), np.float32, "sum", 2 + 1),
         (in_blocks(4, 4), np.float16, "sum", 2 + 1),
         (in_blocks(4, 4), np.float16, "min", 1 + 1),
     ],

@@ -34,6 +34,7 @@ def check_small(comm, hosts):
     assert set(nbytes(comm.barrier)) == {0}
     assert set(nbytes(lambda: comm.allgather(part))) == {SMALL // hosts * (hosts - 1)}
     assert sum(nbytes(lambda: comm.broadcast(x, root=1))) == SMALL * (hosts - 1)
+    assert set(nbytes(lambda: comm.alltoall(x))) == {SMALL * comm.local_size * (hosts - 1)}
     for call in (comm.allreduce, comm.reduce, comm.reduce_scatter):
         sent = nbytes(lambda call=call: call(x))
         assert rounds * SMALL <= min(sent) <= max(sent) <= 2 * rounds * SMALL
@@ -43,24 +44,29 @@ def check_small(comm, hosts):
 def check_large(comm, hosts):
     x, share = np.ones(LARGE // 4, np.float32), costs.share(hosts)
 
-    def arrays(call, each_chunk=None):
+    def costs_of(call):
+        """For each host, its messages for each chunk and lane, and the arrays that it sends."""
         messages, sent = counted(comm, call)
-        if each_chunk:
-            chunks = [*comm._engine.channel._plans._programs.values()][-1].chunks
-            assert set(messages) == {costs.rounds(hosts) + chunks * comm.local_size * each_chunk}
-        return sent / LARGE
+        chunks = [*comm._engine.channel._plans._programs.values()][-1].chunks
+        return (messages - costs.rounds(hosts)) / (chunks * comm.local_size), sent / LARGE
 
     def near(value):
         return pytest.approx(value, rel=0.01)
 
     once, part = costs.scatter_messages(hosts), x[: len(x) // comm.size]
-    assert arrays(lambda: comm.allreduce(x), costs.allreduce_messages(hosts)) == near(2 * share)
-    assert arrays(lambda: comm.reduce_scatter(x), once) == near(share)
-    assert arrays(lambda: comm.allgather(part), once) == near(share)
-    assert arrays(lambda: comm.alltoall(x)) == near(comm.local_size * share)
-    sent = arrays(lambda: comm.broadcast(x, root=1))
+    for call, each_lane, arrays in [
+        (lambda: comm.allreduce(x), costs.allreduce_messages(hosts), 2 * share),
+        (lambda: comm.reduce_scatter(x), once, share),
+        (lambda: comm.allgather(part), once, share),
+        (lambda: comm.alltoall(x), comm.size - comm.local_size, comm.local_size * share),
+    ]:
+        messages, sent = costs_of(call)
+        assert set(messages) == {each_lane} and sent == near(arrays)
+    messages, sent = costs_of(lambda: comm.broadcast(x, root=1))
+    assert max(messages) == min(2, hosts - 1)
     assert sum(sent) == near(hosts - 1) and max(sent) == near(min(2, hosts - 1))
-    assert max(arrays(lambda: comm.reduce(x, root=1))) <= share + 0.51
+    messages, sent = costs_of(lambda: comm.reduce(x, root=1))
+    assert max(messages) <= once + 1 and max(sent) <= share + 0.51
 
 
 if __name__ == "__main__":
