@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ...errors import CollectiveTimeoutError, MpicollError, PeerError
-from ...rings.ring import Ring
+from ...rings.ring import Ring, hear_notices
 from ...runtime.watchdog import OUTPUT_DELAY, flush_output, say
 from .binding import VendorError
 from .connection import Connection
@@ -151,6 +151,10 @@ class Timeline:
             return
         if now - since < _LIVENESS_AFTER:
             return
+        if ring.family.threaded:  # The program may be waiting in its framework, and hear nothing.
+            hear_notices(ring.family, f"{what} on the device")
+        if (reason := self._peers_failure()) is not None:
+            raise PeerError(f"{what}: while the device was waiting, {reason}")
         if dead := ring.dead(ring.others):
             raise PeerError(f"{what}: {ring.name(*dead)} died while the device was waiting for it")
         for connection in self.connections:
@@ -162,6 +166,13 @@ class Timeline:
                 "device or network has stalled. If the job is only slow, raise comm.timeout or "
                 "MPICOLL_TIMEOUT"
             )
+
+    def _peers_failure(self) -> str | None:
+        """Why the ring is broken, if that was not this rank's doing."""
+        ring = self.ring
+        if ring._failure is None or ring._failure[1].startswith(ring.name(ring.rank)):
+            return None
+        return ring._failure[1]
 
     def _oldest(self) -> object:
         with self._lock:
@@ -177,7 +188,7 @@ class Timeline:
                 self._progressed = time.monotonic()
 
     def _break(self, error: MpicollError) -> None:
-        self._told = self.ring.broken
+        self._told = self.ring.broken and self._peers_failure() is None
         say(f"{type(error).__name__}: {error}")
         if self.ring.family.threaded:
             self.ring.fail(error)
