@@ -349,6 +349,7 @@ class Stream:
             self.ring.fail(error)
             work._finish(None, MpicollError(f"the call was ended by {type(error).__name__}"))
             if threading.current_thread() is threading.main_thread():
+                self.acknowledge(work)
                 raise
         else:
             work._finish(result, None)

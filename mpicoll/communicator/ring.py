@@ -161,8 +161,14 @@ class Communicator(Collectives, PointToPoint):
     def __enter__(self) -> "Communicator":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            self.close()
+        except Exception as later:
+            if error is None or isinstance(error, SystemExit | GeneratorExit):
+                raise
+            # It is most likely a result of `error`, which the program may be about to catch.
+            error.add_note(f"Closing ring {self.ring_id} then raised {later!r}")
 
     def _concerns_devices(self, arrays: tuple[Any, ...]) -> bool:
         return any_on_device(arrays) if arrays else self._engine.uses_devices
