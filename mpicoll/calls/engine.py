@@ -14,7 +14,7 @@ import numpy as np
 from .. import arrays, dtypes
 from ..arrays import CPU, Operand
 from ..backend import NOTHING, Call
-from ..collectives import ALLTOALL, ALLTOALLV, BARRIER, SCATTERV, Collective
+from ..collectives import ALLTOALL, ALLTOALLV, BARRIER, SCATTERV, UNKNOWN, Collective
 from ..errors import MismatchError, PeerError, UnavailableError
 from ..kernels.channel import MISS
 from ..kernels.registry import Backends
@@ -47,8 +47,7 @@ class Engine:
         self.backends = Backends(group)
         self.channel = self.backends.channel
         self.shortcuts = self.channel.shortcuts
-        self.counts_seen: dict[tuple[int, ...], tuple[int, ...]] = {}
-        """One object for each tuple of counts, as the shortcuts go by identity."""
+        self._counts_seen: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._plans: dict[Any, Plan] = {}
         self._devices: DeviceCollectives | None = None
         self._ordinals: dict[str, tuple[int | None, ...]] = {}
@@ -73,10 +72,14 @@ class Engine:
         out: Any,
         options: Options,
         like: Any = None,
-        return_counts: bool = False,
+        tally: Any = 0,
     ) -> Any:
-        """Check, agree on and run a collective, and return its result."""
-        return self._guarded(self._collective, collective, x, out, options, like, return_counts)
+        """Check, agree on and run a collective. A list for `tally` gets the rows from each rank."""
+        return self._guarded(self._collective, collective, x, out, options, like, tally)
+
+    def known_counts(self, counts: Any) -> Any:
+        """The object that stands for `counts` on the fast path, which goes by identity."""
+        return self._counts_seen.get(counts, counts) if type(counts) is tuple else counts
 
     def barrier(self) -> None:
         self.meet(Request(BARRIER.name), self._after_barrier)
@@ -111,7 +114,7 @@ class Engine:
         out: Any,
         options: Options,
         like: Any,
-        return_counts: bool,
+        tally: Any,
     ) -> Any:
         rank, size = self.ring.rank, self.ring.size
         try:
@@ -142,18 +145,21 @@ class Engine:
                 request = request._replace(ordinal=ordinal)
             if plan is None:
                 self._agree(_NO_PLAN, request)
-            while result is MISS:
-                plan = self._negotiate(collective, request, options, target)
-                result = self._attempt(plan, source, target, model, options)
+            plan = self._negotiate(collective, request, options, target)
+            if (result := self._attempt(plan, source, target, model, options)) is MISS:
+                self._compare(request)  # Raises: only a rank whose `out` does not fit gives up now.
+                raise RuntimeError(f"the ranks made different plans for {request}")
         assert plan is not None
-        if self._plans.get(key) is not plan:
+        if is_new := self._plans.get(key) is not plan:
             self._remember(key, plan)
-        elif plan.lessons < _MOST_LESSONS:
-            self._teach(plan, source, out if target is None else target.data, options)
+        if plan.lessons < _MOST_LESSONS:
+            self._teach(plan, source, out if target is None else target.data, options, is_new)
         if result is not None:
             form = plan.request.form if source is None else source.form
             result = out if target is not None else arrays.present(result, model, form)
-        return (result, list(plan.counts or ())) if return_counts else result
+        if tally:
+            tally[:] = plan.counts or ()
+        return result
 
     def _attempt(
         self,
@@ -171,7 +177,7 @@ class Engine:
             return self._attempt_on_device(plan, device, source, target, model)
         backend: Any = self.channel
         kernel: layout.Kernel | None = None
-        if not options.internal and not self.backends.channel_runs_host_calls:
+        if not options.label and not self.backends.channel_runs_host_calls:
             if not self.channel.agree(call.signature):
                 return MISS
             backend, kernel = self._choose(plan, device)
@@ -307,16 +313,32 @@ class Engine:
             self.shortcuts.unlearn(self._plans[key].call)
         self._plans[key] = plan
 
-    def _teach(self, plan: Plan, source: Operand | None, out: Any, options: Options) -> None:
-        """Hand a call that has come twice to the fast path."""
-        plan.lessons += 1
-        on_channel = plan.request.device == CPU and self.backends.channel_runs_host_calls
-        if not on_channel or plan.outer > 1 or options.label or plan.request.form != arrays.ARRAY:
+    def _teach(
+        self, plan: Plan, source: Operand | None, out: Any, options: Options, is_new: bool
+    ) -> None:
+        """Hand a call to the fast path once it has come twice, or at once if its rows may vary."""
+        call, request, label = plan.call, plan.request, options.label
+        collective, x = call.collective, None if source is None else source.data
+        # Off the root, only mpicoll's own arrays are sure to have the rows that the root's have.
+        any_rows = label or (collective.uneven and not collective.from_root)
+        if is_new and not any_rows:
             return
-        counts = options.counts and self.counts_seen.setdefault(options.counts, options.counts)
-        x = None if source is None else source.data
-        arguments = (plan.call.collective, x, out, counts or options.op, options.root, options.axis)
-        self.shortcuts.learn(arguments, plan.call, plan.shape)
+        plan.lessons += 1
+        on_channel = request.device == CPU and (label or self.backends.channel_runs_host_calls)
+        if not on_channel or plan.outer > 1 or request.form != arrays.ARRAY:
+            return
+        name, root = label or collective, options.root
+        if any_rows and request.shape:
+            row = request.shape[1:]
+            pattern = request._replace(shape=(UNKNOWN, *row), counts=None)
+            signature = sign(pattern.essence(), UNKNOWN)
+            if self.shortcuts.learn_rows((name, x, out, None, root, 0), call, row, signature):
+                self.ring.descriptions[signature] = pattern
+                return
+        if not is_new:
+            counts = options.counts and self._counts_seen.setdefault(options.counts, options.counts)
+            arguments = (name, x, out, counts or options.op, root, options.axis)
+            self.shortcuts.learn(arguments, call, plan.shape)
 
     def close(self) -> None:
         self.forget()
@@ -329,7 +351,7 @@ class Engine:
     def forget(self) -> None:
         """Drop all plans. Local, since a plan is only ever a proposal."""
         self._plans.clear()
-        self.counts_seen.clear()
+        self._counts_seen.clear()
         self.shortcuts.forget()
         self.ring.prune_descriptions()
 

@@ -83,11 +83,12 @@ def _run_in_tiles(
         for left in range(0, inner, width):
             where = (slice(None), slice(top, top + height), slice(left, left + width))
             block = min(height, plan.outer - top) * min(width, inner - left)
-            lengths = [block] * size
-            part = route(
-                *(collective, dtype, call.reduction, call.root, rank),
-                *(lengths, lengths, block, call.signature),
-            )
+            if (part := plan.tiles.get(block)) is None:
+                lengths = [block] * size
+                part = plan.tiles[block] = route(
+                    *(collective, dtype, call.reduction, call.root, rank),
+                    *(lengths, lengths, block, call.signature),
+                )
             source = (
                 None if x is None else _copied(memory, by_rank(x, collective.splits)[where], call)
             )

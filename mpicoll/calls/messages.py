@@ -18,6 +18,7 @@ from ..streams import Stream
 from .envelopes import OBJECT, OFFER, Offer, Post, decode, encode
 
 LARGEST_TAG = (1 << 63) - 1
+_PICKLE = (np.dtype(np.uint8), (), OBJECT)
 
 Expectation = Callable[[dtypes.DType, Shape], str | None]
 """What is wrong with a message of this dtype and shape, if anything."""
@@ -73,6 +74,7 @@ class Messages:
         self.shortcuts = shortcuts
         self.post = Post(stream.ring)
         self._ring = stream.ring
+        shortcuts.learn_pickles(encode(*_PICKLE))
 
     def exchange(
         self,
@@ -119,13 +121,15 @@ class Messages:
         return exchange
 
     def send_object(self, value: Any, dest: Any, tag: Any, *, own_tag: bool = False) -> Exchange:
+        return self.send_pickle(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), dest, tag, own_tag)
+
+    def send_pickle(self, data: bytes, dest: Any, tag: Any, own_tag: bool = False) -> Exchange:
         self._ring.check()
         parts = []
         if dest is not None:
             to, label = as_rank("dest", dest, self._ring.size), tag if own_tag else self._tag(tag)
-            payload = np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8)
-            layout = (payload.dtype, (), OBJECT)
-            parts.append(("send_object", self.post.send(to, label, layout, payload)))
+            payload = np.frombuffer(data, np.uint8)
+            parts.append(("send_object", self.post.send(to, label, _PICKLE, payload)))
         return Exchange(self.stream, parts, type(None))
 
     def recv_object(self, source: Any, tag: Any, *, own_tag: bool = False) -> Exchange:

@@ -1,7 +1,7 @@
 """A complete request, worked out into the parts that each rank sends and receives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
@@ -42,6 +42,8 @@ class Plan:
     """Each rank's device, for a call on devices."""
     runner: Any = None
     """The device's backend and its kernel, once they have been chosen."""
+    tiles: dict[int, Call] = field(default_factory=dict)
+    """Where `outer` is above 1, the call for a tile of each length."""
     lessons: int = 0
     """How often it has been taught to the fast path."""
 

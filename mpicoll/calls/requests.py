@@ -28,9 +28,7 @@ class Options(NamedTuple):
     axis: Any = 0
     counts: Any = None
     label: str | None = None
-    """The name of the public call, where the collective is only a part of it."""
-    internal: bool = False
-    """Whether the arrays are mpicoll's own, and so none of a plug-in's business."""
+    """The name of the public call, where the arrays are mpicoll's own: no plug-in's business."""
 
 
 class Request(NamedTuple):

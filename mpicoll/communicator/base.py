@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import is_on_device
-from ..calls import many, service
+from ..calls import many, objects, service
 from ..calls.engine import Engine
 from ..memory import HOST
 from ..streams import Work
@@ -21,8 +21,10 @@ class Base:
         self._stream = self._service.stream
         self._messages = self._service.messages
         self._many = many.Many(engine)
+        self._objects = objects.Objects(engine, self._stream)
         self._replay = engine.shortcuts.replay
         self._replay_message = engine.shortcuts.exchange
+        self._replay_pickle = engine.shortcuts.exchange_pickles
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..calls import direct, objects
+from ..calls import direct
 from ..calls.requests import Options, as_counts
 from ..collectives import (
     ALLGATHER,
@@ -175,19 +175,19 @@ class Collectives(Base):
 
     def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
         """The root's `obj`, on every rank."""
-        return self._stream.call(objects.broadcast, self._engine, obj, root)
+        return self._objects.broadcast(obj, root)
 
     def allgather_object(self, obj: Any) -> list[Any]:
         """Every rank's `obj`, in rank order."""
-        return self._stream.call(objects.allgather, self._engine, obj)
+        return self._objects.allgather(obj)
 
     def gather_object(self, obj: Any, *, root: int = 0) -> list[Any] | None:
         """Every rank's `obj` on the root, and None elsewhere."""
-        return self._stream.call(objects.gather, self._engine, obj, root)
+        return self._objects.gather(obj, root)
 
     def scatter_object(self, objs: Sequence[Any] | None = None, *, root: int = 0) -> Any:
         """Item r of the root's list, on rank r."""
-        return self._stream.call(objects.scatter, self._engine, objs, root)
+        return self._objects.scatter(objs, root)
 
     def _run(
         self,
@@ -218,18 +218,20 @@ class Collectives(Base):
         like: Any,
         return_counts: bool,
     ) -> Any:
-        if counts is not None:
-            counts = as_counts(counts)
-        if not (async_op or return_counts):
-            try:
-                known = self._engine.counts_seen.get(counts, counts)
-            except TypeError:
-                known = counts
-            result = self._replay(collective, x, out, known, root, 0) if like is None else MISS
-            if result is MISS:
-                replay = self._replay
-                result = direct.replay_viewed(replay, collective, x, out, known, root, 0, like)
-            if result is not MISS:
-                return result
-        arguments = (collective, x, out, Options(root=root, counts=counts), like, return_counts)
-        return self._in_order(async_op, (x, out, like), self._engine.collective, *arguments)
+        tally = [0] * self._ring.size if return_counts else 0
+        offered = not async_op and like is None
+        result = self._replay(collective, x, out, counts, root, tally) if offered else MISS
+        if result is MISS:
+            counts = None if counts is None else as_counts(counts)
+            if not async_op:
+                known = self._engine.known_counts(counts)
+                result = direct.replay(self._replay, collective, x, out, known, root, tally, like)
+        if result is MISS:
+            arguments = (self._engine, collective, x, out, Options(root=root, counts=counts), tally)
+            run = _with_tally if return_counts else direct.run_uneven
+            return self._in_order(async_op, (x, out, like), run, *arguments, like)
+        return (result, tally) if return_counts else result
+
+
+def _with_tally(*arguments: Any) -> tuple[Any, list[int]]:
+    return direct.run_uneven(*arguments), arguments[-2]

@@ -1,5 +1,6 @@
 """A Communicator's point-to-point calls."""
 
+import pickle
 from typing import Any
 
 from ..calls import direct
@@ -60,11 +61,15 @@ class PointToPoint(Base):
 
     def send_object(self, obj: Any, dest: int | None, *, tag: int = 0) -> None:
         """`send` for anything that can be pickled."""
-        self._messages.send_object(obj, dest, tag).complete()
+        data = b"" if dest is None else pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
+        if self._replay_pickle(data, dest, tag, None, None) is MISS:
+            self._messages.send_pickle(data, dest, tag).complete()
 
     def recv_object(self, source: int | None, *, tag: int = 0) -> Any:
         """`recv` for what `send_object` sent."""
-        return self._messages.recv_object(source, tag).complete()
+        if source is None or (data := self._replay_pickle(None, None, tag, None, source)) is MISS:
+            return self._messages.recv_object(source, tag).complete()
+        return pickle.loads(data)
 
     def _exchange(
         self, async_op: bool, x: Any, dest: Any, source: Any, tag: Any, out: Any, like: Any

@@ -48,15 +48,30 @@ class Shortcuts:
     """
 
     replay: Callable[..., Any] = staticmethod(_miss)
-    """(collective, x, out, op, root, axis) -> result"""
+    """(collective or label, x, out, op, root, axis) -> result
+
+    An uneven call has its counts for `op`. For `axis` it has 0, or a list with an item for each
+    rank, which is set to the rows that came from there.
+    """
     replay_in_turn: Callable[..., Any] = staticmethod(_miss)
     """The same, for a thread that already has the ring to itself."""
     exchange: Callable[..., Any] = staticmethod(_miss)
     """(x, dest, tag, out, source) -> result, or SENT. A peer of None skips that half."""
+    exchange_pickles: Callable[..., Any] = staticmethod(_miss)
+    """The same for the bytes of a pickle. `out` is None."""
     lists = Lists()
 
     def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
         """Have `replay(*arguments)` run `call`, whose result has `shape`."""
+
+    def learn_rows(
+        self, arguments: tuple[Any, ...], call: Call, row: Shape, signature: int
+    ) -> bool:
+        """Have `replay` run calls like `call` with any counts of `row`. False if it never can."""
+        return False
+
+    def learn_pickles(self, layout: bytes) -> None:
+        """Have `exchange_pickles` send and receive messages of `layout`."""
 
     def learn_layout(self, array: np.ndarray, layout: bytes) -> None:
         """Have `exchange` send and receive arrays like `array` as messages of `layout`."""

@@ -27,8 +27,8 @@ from .kernel_names import Kernel, every_kernel
 
 ENTRY_PREFIX = "mpicoll_entry_"
 ENTRIES = (
-    *("attempt", "replay", "replay_in_turn", "call_key"),
-    *("poll", "push", "pull", "exchange", "layout_key"),
+    *("attempt", "replay", "replay_in_turn", "call_key", "rows_key"),
+    *("poll", "push", "pull", "exchange", "exchange_pickles", "layout_key"),
     *("survey", "locate", "pack", "unpack"),
 )
 _BUILD_SECONDS = 300

@@ -1,12 +1,13 @@
 """A call as the record that compiled code runs, with its algorithm and chunk size chosen."""
 
 import ctypes
+from functools import cache
 
 import numpy as np
 
 from ... import dtypes
-from ...backend import Call
-from ...collectives import ALLREDUCE, ALLTOALL
+from ...backend import NOTHING, Call
+from ...collectives import ALLREDUCE, ALLTOALL, Collective
 from . import kernel_names, library
 from .records import (
     BOARD,
@@ -37,6 +38,8 @@ _HALF_COST = 2
 _CROWDED_FACTOR = 4
 """With more ranks than cores a step costs context switches, so fewer and larger ones pay."""
 _MOST_PLANS = 2048
+_ADDRESS_BITS = 48
+_BYTE = np.dtype(np.uint8)
 _PLAN_WORDS = len(Plan._fields_)
 
 
@@ -47,6 +50,7 @@ class Plans:
         self._settings = segment.group.ring.settings
         self._scale = _CROWDED_FACTOR if segment.group.ring.family.crowded else 1
         self._packed: dict[int, tuple[Call, np.ndarray]] = {}
+        self._templates: dict[Collective, tuple[np.ndarray, list[np.ndarray]]] = {}
         self._timings: dict[tuple[str, int], np.ndarray] = {}
         self.large_bytes = self._threshold(_LARGE_BYTES, 4)
         """The size from which a call can make use of `comm.empty` arrays."""
@@ -58,6 +62,18 @@ class Plans:
                 self.forget()
             known = self._packed[id(call)] = call, self._pack(call)
         return known[1]
+
+    def for_any_rows(self, collective: Collective) -> np.ndarray | None:
+        """`RowLesson.templates`, or None if a plan cannot be filled in by compiled code."""
+        if collective not in self._templates:
+            nothing = (NOTHING,) * self._size
+            calls = (
+                Call(collective, _BYTE, None, 0, nothing, nothing, 1 << power, 0)
+                for power in range(_ADDRESS_BITS)
+            )
+            plans = [self._pack(call) for call in calls]
+            self._templates[collective] = np.array([plan.ctypes.data for plan in plans]), plans
+        return self._templates[collective][0]
 
     def forget(self) -> None:
         self._packed = {}
@@ -83,22 +99,12 @@ class Plans:
             return words
         if call.reduction is not None:
             plan.whole = not collective.splits
-            self._choose_kernels(plan, call.dtype, call.reduction)
+            kernels = _kernels(call.dtype, call.reduction)
+            plan.pair, plan.inner, plan.last, plan.shift, plan.widen, plan.narrow = kernels
         self._choose_route(plan, same_for_all=not (collective.splits or collective.to_root))
         if plan.block >= self.large_bytes:
             self._allow_methods(plan, call)
         return words
-
-    def _choose_kernels(self, plan: Plan, dtype: dtypes.DType, reduction: str) -> None:
-        address, wide = library.load().kernel, dtypes.accumulator(dtype)
-        pair = kernel_names.reducing(dtype, reduction)
-        plan.pair, plan.shift = address(pair), pair.source.itemsize.bit_length() - 1
-        plan.last = address(kernel_names.reducing(wide, reduction))
-        plan.inner = address(
-            kernel_names.reducing(wide, "sum" if reduction == "avg" else reduction)
-        )
-        if wide != dtype:
-            plan.widen, plan.narrow = map(address, kernel_names.conversions(dtype))
 
     def _choose_route(self, plan: Plan, same_for_all: bool) -> None:
         size, geometry = self._size, self._geometry
@@ -132,3 +138,14 @@ class Plans:
         if kind not in self._timings:
             self._timings[kind] = np.zeros(METHODS + 1, np.int64)
         plan.timings = self._timings[kind].ctypes.data
+
+
+@cache
+def _kernels(dtype: dtypes.DType, reduction: str) -> tuple[int, ...]:
+    """A `Plan`'s pair, inner, last, shift, widen and narrow."""
+    address, wide = library.load().kernel, dtypes.accumulator(dtype)
+    pair = kernel_names.reducing(dtype, reduction)
+    inner = kernel_names.reducing(wide, "sum" if reduction == "avg" else reduction)
+    last = kernel_names.reducing(wide, reduction)
+    conversions = (0, 0) if wide == dtype else map(address, kernel_names.conversions(dtype))
+    return *map(address, (pair, inner, last)), pair.source.itemsize.bit_length() - 1, *conversions

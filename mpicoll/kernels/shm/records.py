@@ -63,6 +63,8 @@ class Host(ctypes.Structure):
     """From one rank's boards, lanes and pipes to the next one's."""
     sources: int
     """Room for one address for each rank."""
+    parts: int
+    """Room for one `Part` for each rank."""
     stack: int
     tiles: int
     own_announcement: int
@@ -72,6 +74,8 @@ class Host(ctypes.Structure):
     """A word with the address of the process's table of `comm.empty` memory."""
     lessons: int
     layouts: int
+    pickles: int
+    """The layout of a pickled message."""
     outgoing: int
     incoming: int
     """Like `outgoing`, one `End` for each rank."""
@@ -88,7 +92,10 @@ class Host(ctypes.Structure):
     none: int
     miss: int
     sent: int
+    ellipsis: int
     integer: int
+    list: int
+    tuple: int
     copy: int
     begin_wait: int
 
@@ -197,6 +204,26 @@ class Lesson(ctypes.Structure):
     can_overlap: int
     in_place_offset: int
     layout: int
+
+
+@_record
+class RowLesson(ctypes.Structure):
+    """What repeating an uneven collective takes, whatever its counts."""
+
+    signature: int
+    templates: int
+    """For each n, the address of a `Plan` that suits parts of up to 2**n bytes."""
+    root: int
+    receiver: int
+    """The only rank that gets a result, or NOBODY if all do."""
+    splits: int
+    """1 if this rank has counts, and other rows for each rank."""
+    row_bytes: int
+    make: int
+    shape: int
+    """The list from which `make` takes the result's shape."""
+    block: int
+    """The longest part of the call that is under way."""
 
 
 @_record

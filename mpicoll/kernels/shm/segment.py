@@ -25,6 +25,7 @@ from .records import (
     End,
     Frame,
     Host,
+    Part,
 )
 
 _FRAGMENT_BYTES = 32 << 10
@@ -94,12 +95,14 @@ class Segment:
         host.local_ranks = self._keep(local_ranks)
         host.pids = self._keep(np.array([process.pid for process in processes], np.int64))
         host.sources = self._keep(np.empty(group.size, np.int64))
+        host.parts = self._keep(words_of((Part * group.size)()))
         host.stack = self._keep(np.empty(depth, np.int64))
         host.tiles = self._keep(np.empty(depth * 2 * TILE_BYTES + LINE, np.uint8)) + LINE & -LINE
         host.own_announcement = self._keep(words_of(Announcement()))
         host.state = ring.state.buffer_info()[0]
         host.regions = regions.current.ctypes.data
-        host.none, host.miss, host.sent, host.integer = map(id, (None, MISS, SENT, int))
+        host.none, host.ellipsis, host.miss, host.sent = map(id, (None, ..., MISS, SENT))
+        host.integer, host.list, host.tuple = map(id, (int, list, tuple))
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)
         self._kept.append(begin_wait := self._begin_wait)
         host.begin_wait = id(begin_wait)

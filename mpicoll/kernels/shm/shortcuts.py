@@ -13,7 +13,7 @@ from ...collectives import Shape
 from ..channel import Lists, Shortcuts, in_place_offset
 from .link import name_layout
 from .plans import Plans
-from .records import NOBODY, TABLE_SLOTS, Lesson
+from .records import NOBODY, TABLE_SLOTS, Lesson, RowLesson
 from .segment import Segment
 
 
@@ -26,7 +26,7 @@ class Table:
         self.held: dict[int, object] = {}
         """For each key, what its lesson and the key itself refer to by address."""
 
-    def put(self, key: int, lesson: Lesson | None, held: object = None) -> None:
+    def put(self, key: int, lesson: ctypes.Structure | None, held: object = None) -> None:
         if key not in self.held and len(self.held) >= TABLE_SLOTS // 2:
             self.clear()
         slot = (key >> 2) % TABLE_SLOTS
@@ -44,21 +44,21 @@ class Table:
 class CompiledShortcuts(Shortcuts):
     def __init__(self, segment: Segment, plans: Plans) -> None:
         self._plans = plans
+        self._host = segment.host
         self._rank = segment.group.ring.rank
         self._lessons, self._layouts = Table(), Table()
         self._keys: dict[int, list[int]] = {}
         self._layout_lock = threading.Lock()
         segment.host.lessons, segment.host.layouts = self._lessons.address, self._layouts.address
         self.replay, self.replay_in_turn = map(segment.bind, ("replay", "replay_in_turn"))
-        self.exchange = segment.bind("exchange")
+        self.exchange, self.exchange_pickles = map(segment.bind, ("exchange", "exchange_pickles"))
         self.lists = Lists(*map(segment.bind, Lists._fields))
-        self._call_key, self._layout_key = map(segment.bind, ("call_key", "layout_key"))
+        self._call_key, self._rows_key = map(segment.bind, ("call_key", "rows_key"))
+        self._layout_key = segment.bind("layout_key")
 
     def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
-        collective, x, out, *options = arguments
-        key = self._call_key(*arguments)
-        kinds = [] if not key else [each.dtype for each in (x, out) if each is not None]
-        if not key or not all(kind == call.dtype for kind in kinds[: 1 if shape is None else 2]):
+        collective, x, key = call.collective, arguments[1], self._call_key(*arguments)
+        if not key or not (held := _identities(arguments, call, shape)):
             return
         plan = self._plans.get(call)
         lesson = Lesson(plan=plan.ctypes.data)
@@ -72,9 +72,30 @@ class CompiledShortcuts(Shortcuts):
             lesson.can_overlap, lesson.in_place_offset = 1, offset
         if len(self._keys) >= TABLE_SLOTS:
             self.forget()
-        self._lessons.put(key, lesson, (call, plan, make, options, kinds))
+        self._lessons.put(key, lesson, (call, plan, make, held))
         if key not in (keys := self._keys.setdefault(id(call), [])):
             keys.append(key)
+
+    def learn_rows(
+        self, arguments: tuple[Any, ...], call: Call, row: Shape, signature: int
+    ) -> bool:
+        collective, x = call.collective, arguments[1]
+        if (templates := self._plans.for_any_rows(collective)) is None:
+            return False
+        receiver = call.root if collective.to_root else NOBODY
+        result = (0, *row) if receiver in (NOBODY, self._rank) else None
+        if (key := self._rows_key(*arguments)) and (held := _identities(arguments, call, result)):
+            shape = [0, *row]
+            make = partial(np.empty, shape, call.dtype)
+            lesson = RowLesson(signature, templates.ctypes.data, call.root, receiver)
+            lesson.splits = collective.splits and x is not None
+            lesson.row_bytes = prod(row) * call.dtype.itemsize
+            lesson.make, lesson.shape = 0 if result is None else id(make), id(shape)
+            self._lessons.put(key, lesson, (make, held))
+        return True
+
+    def learn_pickles(self, layout: bytes) -> None:
+        self._host.pickles = name_layout(layout)
 
     def learn_layout(self, array: Any, layout: bytes) -> None:
         key, name = self._layout_key(array), name_layout(layout)
@@ -95,3 +116,11 @@ class CompiledShortcuts(Shortcuts):
         self._lessons.clear()
         self._keys.clear()
         self._plans.forget()
+
+
+def _identities(arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> list[Any]:
+    """The objects that a key stands for by their addresses, or none if a dtype is not native."""
+    name, x, out, *options = arguments
+    kinds = [each.dtype for each in (x, out) if each is not None]
+    is_native = all(kind == call.dtype for kind in kinds[: 1 if shape is None else 2])
+    return [name, *kinds, *options] if is_native else []

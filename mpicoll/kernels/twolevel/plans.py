@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...backend import NOTHING, Call
-from ...collectives import BARRIER
+from ...collectives import BARRIER, Collective
 from ...dtypes import BOOL
 from ...rings.family import COLLECTIVE
 from ...rings.group import RingGroup
@@ -40,6 +40,9 @@ class ProgramPlans(Plans):
         self._programs.clear()
         self._arenas.clear()
         self._mapping.unmap()
+
+    def for_any_rows(self, collective: Collective) -> None:
+        """A program spells out every length."""
 
     def _map(self, host: RingGroup, group: RingGroup) -> Site:
         planner, mates = self._planner, self._planner.placement.mates

@@ -11,7 +11,7 @@ from ..library import ENTRY_PREFIX, processor
 from . import language
 from .vectors import define_kernels
 
-_ENTRY_MODULES = ("collectives", "pipes", "messages", "lists")
+_ENTRY_MODULES = ("collectives", "replay", "pipes", "messages", "lists")
 
 
 def link(target: llvm.TargetMachine) -> llvm.ModuleRef:

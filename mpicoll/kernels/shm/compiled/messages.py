@@ -1,10 +1,10 @@
-"""Sending and receiving arrays of known layouts, while the ring's mailbox has nothing in hand."""
+"""Sending and receiving pickles, and arrays of known layouts, while the mailbox is idle."""
 
 from ....rings.mailbox import ANY
 from ....rings.state import MAIL
 from ..records import KNOWN_LAYOUTS, NOBODY, Frame, Host, Message
-from .collectives import as_lesson
-from .language import compiled, entry, on_stack
+from .language import compiled, entry, external, on_stack
+from .lessons import as_lesson
 from .machine import load
 from .pipes import (
     END_BYTES,
@@ -22,15 +22,17 @@ from .pipes import (
 from .python_api import (
     array_key,
     as_host,
-    can_take_result,
     clear_error,
     contiguous,
     data_of,
     decref,
     from_integer,
     give,
+    hand_over,
+    is_contiguous,
+    is_writeable,
     look_up,
-    make_result,
+    place_for,
     to_integer,
     type_of,
 )
@@ -49,6 +51,9 @@ _X, _DEST, _TAG, _OUT, _SOURCE = range(5)
 _UNFIT = -2
 
 _new_message = on_stack(Message)
+_new_bytes = external("PyBytes_FromStringAndSize", 2)
+_bytes_start = external("PyBytes_AsString", 1)
+_bytes_length = external("PyBytes_Size", 1)
 
 
 @compiled
@@ -80,19 +85,30 @@ def _is_free(host: Host) -> bool:
 
 
 @compiled
-def _claim_pipe(host: Host, send: Message, x: int, out: int) -> bool:
-    """Begin to send `x`, if the peer knows its layout and `out` lies apart from it."""
-    found = look_up(host.layouts, array_key(host, x))
-    if found == 0 or not _is_free(host):
-        return False
-    lesson, end = as_lesson(found), as_end(host.outgoing + send.peer * END_BYTES)
-    if is_claimed(end) or load(end.known, lesson.layout & (KNOWN_LAYOUTS - 1)) != lesson.layout:
-        return False
-    send.layout, send.nbytes, send.address = lesson.layout, lesson.x_bytes, data_of(x)
-    if out != host.none:
+def _describe_array(host: Host, send: Message, given: int, out: int) -> int:
+    """A new reference to the array to send, if its layout is known and `out` lies apart. Else 0."""
+    found = look_up(host.layouts, array_key(host, given))
+    if found == 0 or given == host.none:
+        return 0
+    send.layout, send.nbytes = as_lesson(found).layout, as_lesson(found).x_bytes
+    if out != host.none and is_contiguous(out) and is_contiguous(given):
         found = look_up(host.layouts, array_key(host, out))
-        if found == 0 or -as_lesson(found).x_bytes < data_of(out) - send.address < send.nbytes:
-            return False
+        if found == 0 or -as_lesson(found).x_bytes < data_of(out) - data_of(given) < send.nbytes:
+            return 0
+    x = contiguous(host, given)
+    if x != 0:
+        send.address = data_of(x)
+    return x
+
+
+@compiled
+def _claim_pipe(host: Host, send: Message) -> bool:
+    """Begin to send, if the peer knows the layout."""
+    if not _is_free(host):
+        return False
+    end = as_end(host.outgoing + send.peer * END_BYTES)
+    if is_claimed(end) or load(end.known, send.layout & (KNOWN_LAYOUTS - 1)) != send.layout:
+        return False
     end.claimed = 1
     return True
 
@@ -106,15 +122,19 @@ def _accept(host: Host, receive: Message, peer: int, out: int) -> int:
     cell = as_cell(next_cell(host, end))
     if cell.tag < 0 or (receive.tag != ANY and receive.tag != cell.tag):
         return 0
-    found = look_up(host.layouts, cell.layout if out == host.none else array_key(host, out))
-    if found == 0 or as_lesson(found).layout != cell.layout:
+    found, wanted = 0, receive.layout
+    if wanted == 0:
+        found = look_up(host.layouts, cell.layout if out == host.none else array_key(host, out))
+        wanted = as_lesson(found).layout if found != 0 else 0
+    if wanted != cell.layout:
         return 0
     claim_message(host, peer, receive)
-    result = make_result(as_lesson(found).make) if out == host.none else give(out)
+    result = place_for(host, out, as_lesson(found).make) if found else _new_bytes(0, receive.nbytes)
     if result == 0:
+        clear_error()
         end.claimed = 0
     else:
-        receive.address = data_of(result)
+        receive.address = data_of(result) if found else _bytes_start(result)
     return result
 
 
@@ -150,9 +170,9 @@ def _exchange(host: Host, frame: Frame, send: Message, receive: Message, out: in
     return result if result != 0 else give(host.sent)
 
 
-@entry
-def exchange(self: int, arguments: int, count: int) -> int:
-    host = as_host(data_of(self))
+@compiled
+def _send_and_receive(host: Host, arguments: int, pickles: int) -> int:
+    """`pickles` is their layout, or 0 for arrays."""
     if not _is_free(host):
         return give(host.miss)
     send, receive = as_message(_new_message()), as_message(_new_message())
@@ -163,24 +183,45 @@ def exchange(self: int, arguments: int, count: int) -> int:
     x, out = load(arguments, _X), host.none if receive.finished else load(arguments, _OUT)
     if send.tag == _UNFIT or receive.peer == _UNFIT:
         return give(host.miss)
-    if out != host.none and not (type_of(out) == host.ndarray and can_take_result(out)):
+    if out != host.none and not (type_of(out) == host.ndarray and is_writeable(out)):
         return give(host.miss)
+    receive.layout = pickles
     if send.finished:
         x = 0
+    elif send.peer < 0 or send.tag < 0:
+        return give(host.miss)
     else:
-        fit = send.peer >= 0 and send.tag >= 0 and type_of(x) == host.ndarray
-        x = contiguous(host, x) if fit else 0
-        if x == 0 or not _claim_pipe(host, send, x, out):
+        if pickles:
+            send.layout, send.nbytes, send.address = (
+                pickles,
+                _bytes_length(x),
+                _bytes_start(give(x)),
+            )
+        else:
+            x = _describe_array(host, send, x, out)
+        if x == 0 or not _claim_pipe(host, send):
             decref(x)
             return give(host.miss)
     host.users += 1
     result = _exchange(host, as_frame(new_frame()), send, receive, out)
     host.users -= 1
     decref(x)
-    if result == host.sent and x == 0:
-        decref(result)
-        return give(host.miss)
-    return result
+    if result == 0 or (result == host.sent and x != 0):
+        return result
+    answer = give(host.miss) if result == host.sent else hand_over(host, result, out)
+    decref(result)
+    return answer
+
+
+@entry
+def exchange(self: int, arguments: int, count: int) -> int:
+    return _send_and_receive(as_host(data_of(self)), arguments, 0)
+
+
+@entry
+def exchange_pickles(self: int, arguments: int, count: int) -> int:
+    host = as_host(data_of(self))
+    return _send_and_receive(host, arguments, host.pickles) if host.pickles else give(host.miss)
 
 
 @entry

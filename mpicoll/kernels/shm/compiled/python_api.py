@@ -17,6 +17,7 @@ call_with = external("PyObject_CallOneArg", 2)
 clear_error = external("PyErr_Clear", 0)
 from_integer = external("PyLong_FromLongLong", 1)
 to_integer = external("PyLong_AsLongLong", 1)
+_assign = external("PyObject_SetItem", 3)
 as_host = view_as(Host)
 
 
@@ -38,6 +39,12 @@ def data_of(array: int) -> int:
 
 
 @compiled
+def start_of(host: Host, array: int) -> int:
+    """The data of an array, or 0 for None."""
+    return 0 if array == host.none else data_of(array)
+
+
+@compiled
 def length_of(array: int) -> int:
     return load(load(array, _DIMENSIONS), 0)
 
@@ -48,9 +55,13 @@ def is_contiguous(array: int) -> bool:
 
 
 @compiled
+def is_writeable(array: int) -> bool:
+    return load_int32(array + _FLAGS * WORD) & _WRITEABLE != 0
+
+
+@compiled
 def can_take_result(array: int) -> bool:
-    needed = _CONTIGUOUS | _WRITEABLE
-    return load_int32(array + _FLAGS * WORD) & needed == needed
+    return is_contiguous(array) and is_writeable(array)
 
 
 @compiled
@@ -76,17 +87,48 @@ def make_result(make: int) -> int:
 
 
 @compiled
-def array_key(host: Host, value: int) -> int:
-    """A hash of an array's dtype object and shape, or of None. 0 for anything else."""
+def place_for(host: Host, out: int, make: int) -> int:
+    """A new reference to where a result is first written: None if `make` is 0, else `out` if it
+    is contiguous, or a new array. 0 leaves the error to the full path."""
+    if make == 0:
+        return give(host.none)
+    if out != host.none and not is_writeable(out):
+        return 0
+    return give(out) if out != host.none and is_contiguous(out) else make_result(make)
+
+
+@compiled
+def hand_over(host: Host, place: int, out: int) -> int:
+    """A new reference to the result that was written to `place`, or 0 if that raised."""
+    if place == out or place == host.none or out == host.none:
+        return give(place)
+    # The status is a C int.
+    return 0 if _assign(out, host.ellipsis, place) & 1 else give(out)
+
+
+@compiled
+def _key_from(host: Host, value: int, first_axis: int) -> int:
     if value == host.none:
         return 1
     if type_of(value) != host.ndarray:
         return 0
     ndim = load_int32(value + _NDIM * WORD)
     key = mix(mix(_SEED, load(value, _DTYPE)), ndim)
-    for axis in range(ndim):
+    for axis in range(first_axis, ndim):
         key = mix(key, load(load(value, _DIMENSIONS), axis))
-    return key | 2
+    return key | 2 if ndim >= first_axis else 0
+
+
+@compiled
+def array_key(host: Host, value: int) -> int:
+    """A hash of an array's dtype object and shape, or of None. 0 for anything else."""
+    return _key_from(host, value, 0)
+
+
+@compiled
+def row_key(host: Host, value: int) -> int:
+    """The same, whatever the length of axis 0, which the array must have."""
+    return _key_from(host, value, 1)
 
 
 @compiled
