@@ -154,8 +154,8 @@ def _start(ring: Ring, refusal: Exception | None = None, *, chosen: bool) -> Eng
     claimed = ring.ring_id != _UNNUMBERED and claim_id(ring.ring_id)
     try:
         serve("making a ring")  # Frees what closed rings have left behind.
+        claims = _compare_settings(ring, refusal, (claimed, next_id()))
         group = RingGroup(ring, Reference)
-        claims = _compare_settings(group, refusal, (claimed, next_id()))
         while taken := [rank for rank, claim in enumerate(claims) if not claim[0]]:
             if chosen:
                 kind = PeerError if claimed else ValueError
@@ -179,9 +179,12 @@ def _start(ring: Ring, refusal: Exception | None = None, *, chosen: bool) -> Eng
         raise
 
 
-def _compare_settings(group: RingGroup, refusal: Exception | None, rider: Any) -> list[Any]:
+def _compare_settings(ring: Ring, refusal: Exception | None, rider: Any) -> list[Any]:
     """Raise on all ranks unless their settings fit. Returns each rank's `rider`."""
-    ring, settings = group.ring, group.ring.settings
+    # The comparison itself must not depend on a setting in which the ranks may differ.
+    settings, ring.settings = ring.settings, Settings()
+    group = RingGroup(ring, Reference)
+    ring.settings = settings
     shared = {
         "mpicoll version": __version__,
         "backend (or MPICOLL_BACKEND)": settings.backend,

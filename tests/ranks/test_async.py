@@ -198,7 +198,8 @@ def test_wait_any_gives_the_one_that_ends(comm, ring):
     for tag in (1, 2, 0):
         comm.barrier()
         ring.send(message(3, ring.rank, tag), after, tag=tag)
-        assert (first := mpicoll.wait_any(iter(pending))) is works[tag]
+        first = mpicoll.wait_any(iter(pending))
+        assert first is works[tag]
         assert_same(first.wait(), message(3, before, tag))
         pending.remove(first)
 

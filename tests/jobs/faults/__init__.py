@@ -1,0 +1,1 @@
+"""Programs in which something goes wrong, for the tests one folder up."""
