@@ -108,7 +108,9 @@ def main(
         click.echo("Making network namespaces takes root, and iproute2's `ip` on PATH.", err=True)
         sys.exit(ExitStatus.UNAVAILABLE)
     met = []
-    with namespaces.cluster(hosts, rate) as cluster:
+    with namespaces.cluster(hosts) as cluster:
+        for name in cluster.names if rate else ():
+            cluster.limit(name, rate)
         for ranks in per_host:
             click.echo(f"## {launch.library_name()}, {hosts} hosts with {ranks} rank(s) each\n")
             if "bytes" in parts or not parts:

@@ -36,11 +36,30 @@ exec ip netns exec "$name" unshare --uts taskset -c "$cores" sh -c "hostname $na
 
 @dataclass(frozen=True)
 class Cluster:
+    names: list[str]
     addresses: list[str]
     agent: Path
 
+    def limit(self, name: str, rate: str) -> None:
+        """Let host `name` send at no more than `rate`, such as 10gbit."""
+        shaping = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
+        subprocess.run(["tc", "-n", name, "qdisc", "add", "dev", INTERFACE, *shaping], check=True)
+
     def run(self, per_host: int, arguments: Sequence[str], timeout: float) -> str:
-        """The output of `python *arguments` on `per_host` ranks of each host, over TCP."""
+        """The output of `job`, which must succeed."""
+        command, environment = self.job(per_host, arguments)
+        return subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            text=True,
+            timeout=timeout,
+            check=True,
+        ).stdout
+
+    def job(self, per_host: int, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+        """The command and environment for `python *arguments` on each host's ranks, over TCP."""
         mpiexec, ranks = launch.find_mpiexec(), per_host * len(self.addresses)
         hosts = ",".join(f"{address}:{per_host}" for address in self.addresses)
         if launch.library_name().startswith("Open MPI"):
@@ -64,23 +83,12 @@ class Cluster:
             "FI_TCP_IFACE": INTERFACE,
         }
         command = [mpiexec, *options, "-n", ranks, sys.executable, *arguments]
-        return subprocess.run(
-            [self.agent, self.addresses[0], shlex.join(map(str, command))],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            text=True,
-            timeout=timeout,
-            check=True,
-        ).stdout
+        return [str(self.agent), self.addresses[0], shlex.join(map(str, command))], environment
 
 
 @contextlib.contextmanager
-def cluster(count: int, rate: str | None = None) -> Iterator[Cluster]:
-    """`count` hosts, which with all that runs on them are removed afterwards.
-
-    `rate`, such as 10gbit, limits what each host sends.
-    """
+def cluster(count: int) -> Iterator[Cluster]:
+    """`count` hosts, which with all that runs on them are removed afterwards."""
     prefix = f"mpicoll-{secrets.token_hex(4)}"
     names = [f"{prefix}-{index}" for index in range(count)]
     addresses = [f"{_SUBNET}.{index + 1}" for index in range(count)]
@@ -102,11 +110,6 @@ def cluster(count: int, rate: str | None = None) -> Iterator[Cluster]:
             _ip(f"-n {name} address add {address}/24 dev {INTERFACE}")
             for interface in ("lo", INTERFACE):
                 _ip(f"-n {name} link set {interface} addrgenmode none up")
-            if rate:
-                shaping = ["root", "tbf", "rate", rate, "burst", "256kb", "latency", "20ms"]
-                subprocess.run(
-                    ["tc", "-n", name, "qdisc", "add", "dev", INTERFACE, *shaping], check=True
-                )
         for name in names:
             _await_carrier(name)
         agent = Path(made.enter_context(tempfile.TemporaryDirectory()), "agent")
@@ -116,7 +119,7 @@ def cluster(count: int, rate: str | None = None) -> Iterator[Cluster]:
         )
         agent.write_text(_AGENT.format(cases="\n".join(cases)))
         agent.chmod(0o700)
-        yield Cluster(addresses, agent)
+        yield Cluster(names, addresses, agent)
 
 
 def _cores(index: int, count: int) -> str:

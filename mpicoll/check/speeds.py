@@ -49,10 +49,9 @@ def measure(comm: Communicator, nbytes: int) -> list[Speed]:
         found += [_time(alone, HOST_MEMORY, (own,), ALLREDUCE, nbytes)] if alone else []
     with _ring_of(comm, hosts[own] if comm.local_size > 1 else []) as local:
         found += [_time(local, HOST_ALLREDUCE, (own,), ALLREDUCE, nbytes)] if local else []
+    seat = names.index(own)
     for pairs in pairings(len(hosts)):
-        ends = next(
-            (tuple(names[i] for i in pair) for pair in pairs if names.index(own) in pair), ()
-        )
+        ends = next((tuple(names[i] for i in pair) for pair in pairs if seat in pair), ())
         with _ring_of(comm, [hosts[end][0] for end in ends]) as link:
             found += [_time(link, LINK, ends, SENDRECV, nbytes)] if link else []
     if len(hosts) > 1:

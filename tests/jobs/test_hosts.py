@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from benchmarks import namespaces
 from tests.harness.jobs import run
 
 TINY_CHUNKS = {"MPICOLL_CHUNK_BYTES": "256"}
@@ -81,6 +82,20 @@ def test_a_rank_lost_in_mid_call_ends_the_job(on_hosts, name, said):
     assert said in job.stderr and "AssertionError" not in job.stderr
 
 
+def test_a_death_that_the_launcher_misses_reaches_the_other_host(run_ranks):
+    # The launcher watches the wrapper, which outlives a killed rank.
+    wrapper = (
+        "import subprocess, sys, time\n"
+        "if (status := subprocess.call([sys.executable, *sys.argv[1:]], close_fds=False)) < 0:\n"
+        "    time.sleep(100)\n"
+        "sys.exit(status)"
+    )
+    situation = ["-m", "tests.jobs.hosts.situations", "killed_out_of_sight"]
+    job = run_ranks(4, "-c", wrapper, *situation, hosts=[2, 2])
+    assert job.returncode != 0
+    assert {"0", "1", "3"} <= set(job.stdout.splitlines()), job.stderr
+
+
 def test_check_names_the_hosts(on_hosts):
     job = on_hosts([2, 1], "mpicoll", "check", "--expect-hosts=2", "--require=twolevel")
     assert job.returncode == 0, job.stdout + job.stderr
@@ -101,9 +116,43 @@ def test_stress(on_hosts, hosts, operations):
 
 
 @pytest.mark.slow
-def test_interface_counters_stay_near_the_bound():
+def test_32_ranks_give_the_oracles_bits(on_hosts):
+    layouts = ["".join(sorted("abcd" * 8)), "abcd" * 8]
+    env = {"MPICOLL_CHUNK_BYTES": "4096"}
+    job = on_hosts([8, 8, 8, 8], "layouts", "3,300", *layouts, env=env, timeout=600)
+    assert_did(job, layouts)
+
+
+@pytest.fixture
+def may_make_namespaces():
     if not shutil.which("ip") or run(["unshare", "--net", "--mount", "true"]).returncode:
         pytest.skip("making network namespaces takes root and iproute2")
+
+
+def run_on(cluster, per_host, *arguments):
+    command, env = cluster.job(per_host, arguments)
+    return run(command, env=env, timeout=120)
+
+
+@pytest.mark.slow
+def test_interface_counters_stay_near_the_bound(may_make_namespaces):
     job = run([sys.executable, "benchmarks/across_hosts.py", "bytes", "--per-host=2"], timeout=120)
     assert job.returncode == 0, job.stdout + job.stderr
     assert "target of 1.1 is met" in job.stdout
+
+
+@pytest.mark.slow
+def test_check_names_the_host_whose_interface_is_throttled(may_make_namespaces):
+    with namespaces.cluster(3) as cluster:
+        cluster.limit(slow := cluster.names[1], "200mbit")
+        job = run_on(cluster, 1, "-m", "mpicoll", "check", "--size=1M", "--max-slowdown=3")
+    assert job.returncode == 4, job.stdout + job.stderr
+    assert f"FAILED: every link of {slow} is slow" in job.stdout
+
+
+@pytest.mark.slow
+def test_a_host_that_loses_its_link_is_named(may_make_namespaces):
+    with namespaces.cluster(2) as cluster:
+        job = run_on(cluster, 2, "-m", "tests.jobs.hosts.situations", "unplugged")
+    assert job.returncode != 0
+    assert f"waiting for ranks 2-3 on {cluster.names[1]}" in job.stderr

@@ -3,6 +3,8 @@
 import gc
 import os
 import signal
+import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -12,7 +14,9 @@ import numpy as np
 import pytest
 
 import mpicoll
+from benchmarks.namespaces import INTERFACE
 from mpicoll.kernels.shm.link import PipeLink
+from mpicoll.rings.processes import Process
 from tests.ranks.checks import REPEATS, assert_same, everyone, expected
 
 LENGTHS = (5, 300_001)
@@ -148,12 +152,36 @@ def struck_in_mid_call(world, number):
         world.allreduce(x)
 
 
+def unplugged(world):
+    """Only in the namespaces of benchmarks/namespaces.py, whose link the last host takes down."""
+    x = check_sum(world, 1 << 20)
+    world.timeout = 2
+    if world.rank == 2:
+        assert socket.gethostname().startswith("mpicoll-")
+        subprocess.run(["ip", "link", "set", INTERFACE, "down"], check=True)
+    world.allreduce(x)
+
+
 def stopped(world):
     struck_in_mid_call(world, signal.SIGSTOP)
 
 
 def killed(world):
     struck_in_mid_call(world, signal.SIGKILL)
+
+
+def killed_out_of_sight(world):
+    """As on separate machines, only the dead rank's own host can see that its process is gone."""
+    if world.rank < 2:
+        mock.patch.object(Process, "has_died", return_value=False).start()
+    x = check_sum(world, LENGTHS[1])
+    with world.split(world.rank == 2) as survivors:
+        if world.rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        expect(world, x, mpicoll.PeerError, f"rank 2 on {world.hosts[2]} died")
+        print(f"{world.rank}\n", end="", flush=True)
+        survivors.barrier()
+    sys.exit()
 
 
 def interrupted(world):
