@@ -143,6 +143,19 @@ def test_any_producer_of_dlpack_gets_its_own_type_back(comm, monkeypatch):
     assert_same(memory.to_host(result), expected(comm, "allgather", [x[:, ::2] for x in inputs]))
 
 
+def test_a_dlpack_array_without_dimensions(comm):
+    x = comm.memory().from_host(np.array(comm.rank + 1))
+    assert comm.memory().to_host(comm.allreduce(ByDLPack(x), "max")).tolist() == comm.size
+
+
+def test_a_dtype_that_the_library_lacks_stays_a_device_array(comm, library):
+    memory, sent = comm.memory(library), np.arange(3).astype("datetime64[s]")
+    x = memory.from_host(sent) if comm.rank == 0 else None
+    result = comm.broadcast(x, like=upload(memory, np.ones(1)))
+    assert type(result) is DeviceArray
+    assert_same(memory.to_host(result), sent)
+
+
 def test_the_cuda_array_interface_and_its_stream(comm, library):
     inputs = everyone(comm, (50,), "uint32")
     with frameworks.Stream():
@@ -202,7 +215,7 @@ def test_bad_device_arguments_are_refused(comm):
         comm.allreduce_many([x, on(comm, 7).from_host(np.ones(1))])
     rocm = ByDLPack(x)
     rocm.__dlpack_device__ = lambda: (10, 0)
-    with pytest.raises(mpicoll.UnavailableError, match="no backend takes .* device type 10"):
+    with pytest.raises(mpicoll.UnavailableError, match=r"no backend takes .* device type 10"):
         comm.allreduce(rocm)
     with pytest.raises(TypeError, match="not in host memory"):
         np.asarray(x)

@@ -67,13 +67,9 @@ class Library:
         raise NotImplementedError
 
     def wrap(self, array: DeviceArray) -> Any:
-        """A new result in the caller's type."""
-        if not self.dtypes:
-            return array
+        """A new result in the caller's type, or as it is if the library lacks its dtype."""
         tensor = self.tensor(array) if array.tensor is None else array.tensor
-        if tensor is None:
-            raise TypeError(f"the result has dtype {array.dtype}, which {self.name} does not have")
-        return tensor
+        return array if tensor is None else tensor
 
 
 class Foreign(Library):
