@@ -1,6 +1,6 @@
 """Run PyTorch's own distributed_test.py, from the installed wheel, on the mpicoll backend.
 
-    mpiexec -n 3 python -m tests.pytorch_suite [-v] [WORD ...]
+    mpiexec -n 4 python -m tests.pytorch_suite [-v] [WORD ...]
 
 WORDs choose tests by name. PyTorch's runner spawns processes, each of which would be an MPI world
 of one rank, so here every rank of the job runs each test in turn.

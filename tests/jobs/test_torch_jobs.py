@@ -136,7 +136,7 @@ def test_torchrun_itself_gets_the_remedy():
 @pytest.mark.slow
 def test_pytorchs_own_suite(succeed):
     pytest.importorskip("expecttest")
-    output = succeed(3, "-m", "tests.pytorch_suite", timeout=600).stdout
+    output = succeed(4, "-m", "tests.pytorch_suite", timeout=600).stdout
     passed, failed = re.search(r"(\d+) passed, (\d+) failed", output).groups()
     assert int(failed) == 0
-    assert int(passed) >= 110
+    assert int(passed) >= 119
