@@ -40,6 +40,16 @@ def test_the_whole_suite_passes_through_the_real_binding(run_ranks, vendor, rank
     assert_whole_suite(conform(run_ranks, ranks, *COMMAND, "--backend", vendor, env=env))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_the_whole_suite_passes_with_a_frameworks_arrays(run_ranks, library):
+    pytest.importorskip("torch")
+    program = f"{standins.GPU_HOST}from mpicoll import cli; cli.main()"
+    words = (*COMMAND[2:], "--backend=cuda", "--arrays", library)
+    env = standins.environment("cuda") | {"OMP_NUM_THREADS": 1}
+    assert_whole_suite(conform(run_ranks, 2, "-c", program, *words, env=env))
+
+
 @pytest.mark.parametrize("vendor", standins.VENDORS)
 def test_every_dtype_and_reduction_passes(run_ranks, vendor):
     words = ("--backend", vendor, "--case=allreduce/*/531", "--case=*/float32/*67")

@@ -19,6 +19,8 @@ FILES = {
     "xpu": ["libxpurt.so", "libbkcl.so"],
 }
 VENDORS = list(FILES)
+GPU_HOST = "from tests.standins.frameworks import pretend_gpu_host; pretend_gpu_host()\n"
+"""The start of a program that is to find CuPy, and PyTorch's build for CUDA."""
 _MACHINE = ["runtime", "collectives", "arithmetic"]
 
 

@@ -1,23 +1,25 @@
 """CuPy, and PyTorch's CUDA side, on the stand-in GPU.
 
-`python -m tests.standins.frameworks LIBRARY ARGUMENTS` runs the command line with one of them.
 Their allocators reuse memory at once within a stream, as the real ones do. A kernel waits for the
 current stream and for nothing else, and then runs in NumPy or in the real PyTorch.
 """
 
 import ctypes
+import os
 import sys
 import threading
 import weakref
 from collections import defaultdict
+from functools import partial
 from math import prod
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 
-from mpicoll import cli
+import mpicoll
 from mpicoll.kernels.device import dlpack
+from mpicoll.kernels.device.array import dense_strides
 from mpicoll.kernels.device.cuda import Nccl
 from mpicoll.kernels.device.runtime import device_of
 from tests import standins
@@ -93,13 +95,14 @@ class ndarray:
     def __init__(self, shape, dtype, memptr=None, strides=None):
         shape = shape if isinstance(shape, tuple) else (shape,)
         if memptr is None:
-            (address, memory), offset = _allocate(prod(shape) * np.dtype(dtype).itemsize), 0
+            address, memory = _allocate(prod(shape) * np.dtype(dtype).itemsize)
+            offset, ordinal = 0, current.ordinal
         else:
-            (address, nbytes, self._owner, _), offset = memptr
+            (address, nbytes, self._owner, ordinal), offset = memptr
             memory = _bytes_at(address, nbytes)
         self._values = np.ndarray(shape, dtype, memory, offset, strides)
         self.shape, self.dtype, self.strides = shape, self._values.dtype, self._values.strides
-        self.data, self.device = SimpleNamespace(ptr=address + offset), _Device(current.ordinal)
+        self.data, self.device = SimpleNamespace(ptr=address + offset), _Device(ordinal)
 
     def __dlpack_device__(self):
         return 2, self.device.id
@@ -194,7 +197,9 @@ def install_torch(patch):
         if kind != 2:
             return host_from_dlpack(producer)
         layout = dlpack.read(producer, current.stream or 1)
-        mirror = layout._replace(address=standins.controls("cuda").backing(layout.address))
+        strides = layout.strides or dense_strides(layout.shape, layout.dtype.itemsize)
+        address = standins.controls("cuda").backing(layout.address)
+        mirror = layout._replace(address=address, strides=strides)
         return placed(host_from_dlpack(dlpack.Loan(mirror, (1, 0))), ordinal, layout.address)
 
     patch.setattr(torch, "empty", empty)
@@ -210,6 +215,19 @@ def install(name, patch):
     return {"cupy": install_cupy, "torch": install_torch}[name](patch)
 
 
-if __name__ == "__main__":
-    install(sys.argv.pop(1), pytest.MonkeyPatch())
-    cli.main()
+def pretend_gpu_host():
+    """Make this process one on a host with GPUs, CuPy and PyTorch's build for CUDA."""
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ["STANDIN_DEVICES"] = str(len(visible.split(",")))
+    patch = pytest.MonkeyPatch()
+    install_cupy(patch)
+    torch = install_torch(patch)
+    patch.setattr(torch.cuda, "is_available", lambda: True)
+    patch.setattr(torch.cuda, "get_device_name", lambda: "a stand-in")
+    patch.setattr(torch.cuda, "set_device", partial(setattr, current, "ordinal"))
+    patch.setattr(torch.cuda, "synchronize", _drain)
+    # PyTorch's NCCL backend is compiled in, so a ring of mpicoll's own takes its place.
+    rings, dist = [], torch.distributed
+    patch.setattr(dist, "is_nccl_available", lambda: True)
+    patch.setattr(dist, "init_process_group", lambda *_, **__: rings.append(mpicoll.init().dup()))
+    patch.setattr(dist, "all_reduce", lambda x: rings[0].allreduce(x, out=x))
