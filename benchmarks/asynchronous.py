@@ -4,37 +4,16 @@ mpiexec -n 2 python benchmarks/asynchronous.py
 """
 
 import asyncio
-import statistics
 import time
 from collections.abc import Callable
 
 import numpy as np
+from rounds import Step, medians
 
 import mpicoll
 from mpicoll.commandline import echo, format_table
 
-ROUNDS = 15
-ROUND_SECONDS = 0.02
 OVERLAP_BYTES = 64 << 20
-
-Step = Callable[[], object]
-
-
-def medians(comm: mpicoll.Communicator, steps: dict[str, Step]) -> dict[str, float]:
-    """Seconds for each step on the slowest rank: the median over interleaved rounds."""
-
-    def timed(step: Step, repeats: int) -> float:
-        comm.barrier()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            step()
-        return comm.allreduce((time.perf_counter() - began) / repeats, "max")
-
-    for step in steps.values():
-        timed(step, 4)
-    repeats = {name: 1 + int(ROUND_SECONDS / timed(step, 4)) for name, step in steps.items()}
-    rounds = [{name: timed(steps[name], repeats[name]) for name in steps} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in steps}
 
 
 def small_calls(comm: mpicoll.Communicator) -> dict[str, Step]:

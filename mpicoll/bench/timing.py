@@ -13,7 +13,8 @@ from .entries import Entry
 
 REWRITE_FROM = 64 << 10
 """From this size, the input is rewritten before each call, and each call is timed alone."""
-_WARM_UP_BELOW = 4 << 20
+_LEAST_WARM_UP = 2
+"""Calls in each of three rounds. Libraries map pages and try methods in their first few."""
 _MOST_CALLS = 100_000
 
 
@@ -68,8 +69,8 @@ class _Runner:
 
     def warm_up(self) -> None:
         if self._method.warmup is None:
-            for _ in range(3 if self._case.nbytes < _WARM_UP_BELOW else 0):
-                self._time(self._calls())
+            for _ in range(3):
+                self._time(max(self._calls(), _LEAST_WARM_UP))
         elif self._method.warmup:
             self._time(self._method.warmup)
 

@@ -27,6 +27,8 @@ _LARGE_BYTES = 64 << 10
 _PULLED_BYTES = 128 << 10
 _STREAMED_BYTES = 8 << 20
 _CHUNK_BYTES = 64 << 10
+_SHORT_CHUNK_BYTES = 32 << 10
+"""Faster where a rank is idle until its first chunk comes, or copies its own block meanwhile."""
 _LONG_CHUNK_BYTES = 256 << 10
 """Faster, once a call has enough of them that the wait for the first one hardly counts."""
 _STEP_BYTES = 512 << 10
@@ -101,12 +103,13 @@ class Plans:
             plan.whole = not collective.splits
             kernels = _kernels(call.dtype, call.reduction)
             plan.pair, plan.inner, plan.last, plan.shift, plan.widen, plan.narrow = kernels
-        self._choose_route(plan, same_for_all=not (collective.splits or collective.to_root))
+        self._choose_route(plan, collective)
         if plan.block >= self.large_bytes:
             self._allow_methods(plan, call)
         return words
 
-    def _choose_route(self, plan: Plan, same_for_all: bool) -> None:
+    def _choose_route(self, plan: Plan, collective: Collective) -> None:
+        same_for_all = not (collective.splits or collective.to_root)
         size, geometry = self._size, self._geometry
         cost = _HALF_COST if plan.widen else 1
         redundant = self._threshold(_REDUNDANT_BYTES * self._scale // cost, 2)
@@ -120,7 +123,12 @@ class Plans:
             plan.via, capacity = BOARD, geometry.board_bytes
         else:
             plan.via, capacity = LANE, geometry.lane_bytes
-        usual = _LONG_CHUNK_BYTES if plan.block >= 2 * _LONG_CHUNK_BYTES else _CHUNK_BYTES
+        if plan.block > 2 * _LONG_CHUNK_BYTES:
+            usual = _LONG_CHUNK_BYTES
+        elif collective.joins or (collective.rooted and plan.block <= _CHUNK_BYTES):
+            usual = _SHORT_CHUNK_BYTES
+        else:
+            usual = _CHUNK_BYTES
         chunk = max(min(usual, _STEP_BYTES // (size - 1)), _CHUNK_BYTES // 8) & -LINE
         plan.chunk = min(chunk * self._scale, capacity)
 

@@ -28,7 +28,7 @@ from .records import (
     Part,
 )
 
-_FRAGMENT_BYTES = 32 << 10
+_FRAGMENT_BYTES = 16 << 10
 _STREAMED_MESSAGE_BYTES = 16 << 20
 _SPINS = 256
 _NOTICE_SECONDS = 0.5
