@@ -121,7 +121,7 @@ def run_uneven(
     like: Any = None,
 ) -> Any:
     """The same for an uneven call. A list for `tally` gets the rows from each rank."""
-    name, counts = options.label or collective, engine.known_counts(options.counts)
+    name, counts = options.label or collective, engine.repertoire.known_counts(options.counts)
     result = replay(_entry_in_turn(engine), name, x, out, counts, options.root, tally, like)
     if result is MISS:
         return engine.collective(collective, x, out, options, like, tally)

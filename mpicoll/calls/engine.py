@@ -14,7 +14,7 @@ import numpy as np
 from .. import arrays, dtypes
 from ..arrays import CPU, Operand
 from ..backend import NOTHING, Call
-from ..collectives import ALLTOALL, ALLTOALLV, BARRIER, SCATTERV, UNKNOWN, Collective
+from ..collectives import ALLTOALL, ALLTOALLV, BARRIER, SCATTERV, Collective
 from ..errors import MismatchError, PeerError, UnavailableError
 from ..kernels.channel import MISS
 from ..kernels.registry import Backends
@@ -22,16 +22,16 @@ from ..rings import state
 from ..rings.group import RingGroup
 from . import layout, requests
 from .plans import Plan, Rows, make_plan, route
+from .repertoire import Repertoire, key_of
 from .requests import Options, Request, sign
 
 if TYPE_CHECKING:
     from .device.collectives import DeviceCollectives
 
 _NO_PLAN = 0
-_MOST_PLANS = 1024
-_MOST_LESSONS = 4
-"""Equal arguments can be different objects, each of which the fast path has to learn."""
 _INT64 = np.dtype(np.int64)
+_BARRIER = Request(BARRIER.name)
+_BARRIER_SIGNATURE = sign(_BARRIER.essence())
 
 T = TypeVar("T")
 
@@ -47,8 +47,9 @@ class Engine:
         self.backends = Backends(group)
         self.channel = self.backends.channel
         self.shortcuts = self.channel.shortcuts
-        self._counts_seen: dict[tuple[int, ...], tuple[int, ...]] = {}
-        self._plans: dict[Any, Plan] = {}
+        self.repertoire = Repertoire(self.ring, self.backends)
+        nothing = (NOTHING,) * group.size
+        self._barrier = Call(BARRIER, dtypes.BOOL, None, 0, nothing, nothing, 0, _BARRIER_SIGNATURE)
         self._devices: DeviceCollectives | None = None
         self._ordinals: dict[str, tuple[int | None, ...]] = {}
         """By device type, the device that each rank used last."""
@@ -77,12 +78,8 @@ class Engine:
         """Check, agree on and run a collective. A list for `tally` gets the rows from each rank."""
         return self._guarded(self._collective, collective, x, out, options, like, tally)
 
-    def known_counts(self, counts: Any) -> Any:
-        """The object that stands for `counts` on the fast path, which goes by identity."""
-        return self._counts_seen.get(counts, counts) if type(counts) is tuple else counts
-
     def barrier(self) -> None:
-        self.meet(Request(BARRIER.name), self._after_barrier)
+        self.meet(_BARRIER, self._after_barrier, _BARRIER_SIGNATURE)
 
     def meet(self, request: Request, then: Callable[[], T], signature: int = 0) -> T:
         """Agree on a call that has no arrays, and do its work. `signature` saves signing it."""
@@ -124,8 +121,8 @@ class Engine:
             model = source if like is None else arrays.adopt(like, "like")
             device = None if (given := target or model) is None else given.device
             ordinal = None if device in (None, CPU) else _ordinal(source, given)
-            key = _key(collective, options, source, target, device, ordinal)
-            request, plan = None, self._plans.get(key)
+            key = key_of(collective, options, source, target, device, ordinal)
+            request, plan = None, self.repertoire.plans.get(key)
             if plan is None:
                 request = requests.check(collective, options, source, device, rank, size)
                 if source is not None and device != source.device:
@@ -150,10 +147,7 @@ class Engine:
                 self._compare(request)  # Raises: only a rank whose `out` does not fit gives up now.
                 raise RuntimeError(f"the ranks made different plans for {request}")
         assert plan is not None
-        if is_new := self._plans.get(key) is not plan:
-            self._remember(key, plan)
-        if plan.lessons < _MOST_LESSONS:
-            self._teach(plan, source, out if target is None else target.data, options, is_new)
+        self.repertoire.note(key, plan, source, out if target is None else target.data, options)
         if result is not None:
             form = plan.request.form if source is None else source.form
             result = out if target is not None else arrays.present(result, model, form)
@@ -278,16 +272,11 @@ class Engine:
         return then()
 
     def _after_barrier(self) -> None:
-        size = self.ring.size
-        signature = sign(Request(BARRIER.name).essence())
-        call = Call(
-            BARRIER, dtypes.BOOL, None, 0, (NOTHING,) * size, (NOTHING,) * size, 0, signature
-        )
         others = [each for each in self.backends.started.values() if hasattr(each, BARRIER.name)]
         for backend in others:
-            backend.barrier(call, None, None)  # type: ignore[attr-defined]
+            backend.barrier(self._barrier, None, None)  # type: ignore[attr-defined]
         if not others:
-            self.shortcuts.learn((BARRIER, None, None, None, 0, 0), call, None)
+            self.shortcuts.learn((BARRIER, None, None, None, 0, 0), self._barrier, None)
 
     def _agree(self, signature: int, request: Request) -> bool:
         return self._enter(signature, request) and self.channel.agree(signature)
@@ -298,62 +287,17 @@ class Engine:
         if ring.state[state.DISAGREED]:
             ring.state[state.DISAGREED] = 0
             return False
-        if len(ring.descriptions) > 2 * _MOST_PLANS:
-            self.forget()
-        ring.descriptions[signature] = request
+        self.repertoire.describe(signature, request)
         ring.enter(signature)
         return True
 
-    def _remember(self, key: Any, plan: Plan) -> None:
-        if key is None:
-            return
-        if len(self._plans) >= _MOST_PLANS:
-            self.forget()
-        if key in self._plans:
-            self.shortcuts.unlearn(self._plans[key].call)
-        self._plans[key] = plan
-
-    def _teach(
-        self, plan: Plan, source: Operand | None, out: Any, options: Options, is_new: bool
-    ) -> None:
-        """Hand a call to the fast path once it has come twice, or at once if its rows may vary."""
-        call, request, label = plan.call, plan.request, options.label
-        collective, x = call.collective, None if source is None else source.data
-        # Off the root, only mpicoll's own arrays are sure to have the rows that the root's have.
-        any_rows = label or (collective.uneven and not collective.from_root)
-        if is_new and not any_rows:
-            return
-        plan.lessons += 1
-        on_channel = request.device == CPU and (label or self.backends.channel_runs_host_calls)
-        if not on_channel or plan.outer > 1 or request.form != arrays.ARRAY:
-            return
-        name, root = label or collective, options.root
-        if any_rows and request.shape:
-            row = request.shape[1:]
-            pattern = request._replace(shape=(UNKNOWN, *row), counts=None)
-            signature = sign(pattern.essence(), UNKNOWN)
-            if self.shortcuts.learn_rows((name, x, out, None, root, 0), call, row, signature):
-                self.ring.descriptions[signature] = pattern
-                return
-        if not is_new:
-            counts = options.counts and self._counts_seen.setdefault(options.counts, options.counts)
-            arguments = (name, x, out, counts or options.op, root, options.axis)
-            self.shortcuts.learn(arguments, call, plan.shape)
-
     def close(self) -> None:
-        self.forget()
+        self.repertoire.forget()
         try:
             if self._devices is not None:
                 self._devices.timeline.close()
         finally:
             self.backends.close()
-
-    def forget(self) -> None:
-        """Drop all plans. Local, since a plan is only ever a proposal."""
-        self._plans.clear()
-        self._counts_seen.clear()
-        self.shortcuts.forget()
-        self.ring.prune_descriptions()
 
 
 def _ordinal(source: Operand | None, place: Any) -> int | None:
@@ -365,22 +309,3 @@ def _ordinal(source: Operand | None, place: Any) -> int | None:
             f"but the result is to be on {place.device}:{ordinal}"
         )
     return ordinal
-
-
-def _key(
-    collective: Collective,
-    options: Options,
-    source: Operand | None,
-    target: Operand | None,
-    device: str | None,
-    ordinal: int | None,
-) -> Any:
-    """What tells calls apart, or None where an argument is too odd to be hashed."""
-    x = source and (source.data.shape, source.data.dtype, source.device, source.form)
-    out = target and (target.data.shape, target.data.dtype)
-    key = (collective, options, type(options.root), type(options.axis), x, out, device, ordinal)
-    try:
-        hash(key)
-    except TypeError:
-        return None
-    return key

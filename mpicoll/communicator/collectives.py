@@ -224,7 +224,7 @@ class Collectives(Base):
         if result is MISS:
             counts = None if counts is None else as_counts(counts)
             if not async_op:
-                known = self._engine.known_counts(counts)
+                known = self._engine.repertoire.known_counts(counts)
                 result = direct.replay(self._replay, collective, x, out, known, root, tally, like)
         if result is MISS:
             arguments = (self._engine, collective, x, out, Options(root=root, counts=counts), tally)
