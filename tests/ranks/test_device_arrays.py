@@ -57,10 +57,10 @@ def test_auto_picks_the_backend_from_the_array(comm):
 
 
 def test_the_device_follows_the_local_rank_unless_the_array_says_otherwise(comm):
-    assert comm.memory().ordinal == comm.rank
+    assert comm.memory().ordinal == comm.local_rank
     inputs = everyone(comm, (7,), "int64")
     with comm.split(0, key=-comm.rank) as ring:
-        assert ring.memory().ordinal == comm.rank
+        assert ring.memory().ordinal == comm.local_rank
         for ordinal in (
             7 - comm.rank,
             comm.rank,
@@ -76,6 +76,8 @@ def test_the_device_follows_the_local_rank_unless_the_array_says_otherwise(comm)
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("disguised", [False, True])
 def test_ranks_that_share_a_gpu(comm, monkeypatch, disguised):
+    if len(set(comm.hosts)) == comm.size:
+        pytest.skip("no two ranks share a host")
     if disguised:
         monkeypatch.setenv("NCCL_HOSTID", f"host-{comm.rank}")
     memory, inputs = on(comm, 0), everyone(comm, (comm.size, 5), "int32")

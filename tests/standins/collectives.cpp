@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <set>
 #include <string>
@@ -205,7 +206,8 @@ Status connect(void** handle, const void* buffer, size_t bytes, int rank, int si
   current_device(&comm->device);
   Greeting mine{rank, size};
   bus_of(comm->device, &mine.bus);
-  snprintf(mine.disguise, sizeof mine.disguise, "%s", disguise ? disguise : "");
+  const char* host = getenv("STANDIN_HOST");  // Each loopback host has devices of its own.
+  snprintf(mine.disguise, sizeof mine.disguise, "%s", disguise ? disguise : host ? host : "");
 
   int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   sockaddr_un own = address_of(id, rank);

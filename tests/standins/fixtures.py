@@ -12,6 +12,7 @@ def _ring_on(vendor, world):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in standins.environment(vendor).items():
             patch.setenv(name, value)
+        patch.setenv("STANDIN_HOST", str(world.hosts.index(world.hosts[world.rank])))
         with world.dup(backend=vendor) as ring:
             ring.vendor, ring.controls = vendor, standins.controls(vendor)
             yield ring
