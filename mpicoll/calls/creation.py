@@ -22,7 +22,7 @@ from ..runtime.watchdog import Patience
 from ..settings import Settings
 from .engine import Engine
 from .messages import Messages
-from .requests import Request
+from .requests import Request, sign
 from .ring_ids import claim_id, next_id, release_id
 
 _SUBGROUP_TAG = -2
@@ -93,19 +93,28 @@ def subgroup(parent: Ring, messages: Messages, ranks: Any, ring_id: Any) -> Engi
     except (TypeError, ValueError) as error:
         ring_id, settings, refusal = None, parent.settings, error
     offer = _Offer(parent.family.open_port(), next_id(), ring_id, str(refusal) if refusal else None)
-    mine = (ranks, tuple(offer))
-    sends = [messages.send_object(mine, rank, _SUBGROUP_TAG, own_tag=True) for rank in ranks]
-    theirs = [messages.recv_object(rank, _SUBGROUP_TAG, own_tag=True).complete() for rank in ranks]
-    for send in sends:
-        send.complete()
+    # The list itself would make each rank's memory grow with the square of the members.
+    digest = sign(ranks)
+    theirs = _swap(messages, ranks, (digest, tuple(offer)))
+    odd = [rank for rank, each in zip(ranks, theirs, strict=True) if each[0] != digest]
+    lists = dict.fromkeys(ranks, ranks) | dict(zip(odd, _swap(messages, odd, ranks), strict=True))
     try:
         if refusal is not None:
             raise refusal
-        _require_equal("subgroup", "ranks", [each[0] for each in theirs], ranks, parent.hosts)
+        _require_equal("subgroup", "ranks", list(lists.values()), ranks, parent.hosts)
     except (TypeError, ValueError, MismatchError):
         parent.family.release_port(offer.port)
         raise
     return _join("subgroup", parent, ranks, [_Offer(*each[1]) for each in theirs], settings)
+
+
+def _swap(messages: Messages, ranks: list[int], mine: Any) -> list[Any]:
+    """Give `mine` to each of `ranks`, and get theirs."""
+    sends = [messages.send_object(mine, rank, _SUBGROUP_TAG, own_tag=True) for rank in ranks]
+    theirs = [messages.recv_object(rank, _SUBGROUP_TAG, own_tag=True).complete() for rank in ranks]
+    for send in sends:
+        send.complete()
+    return theirs
 
 
 def _duplicate(MPI: Any, mpi_comm: Any, timeout: float | None) -> Any:
