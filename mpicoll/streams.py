@@ -240,10 +240,11 @@ class Stream:
         except BaseException as error:
             self.ring.fail(error)
             raise
+        finally:
+            if self._queue:  # The worker may have found the turn taken.
+                self._worker.wake()
         if not work._finished:
             _first_to_end([work], None)
-        elif self._queue:  # The worker may have found the turn taken.
-            self._worker.wake()
 
     def drain(self) -> None:
         """Wait for the queued collectives and their callbacks, without raising their errors."""

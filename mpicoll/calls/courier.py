@@ -8,8 +8,9 @@ from typing import Any
 
 from ..errors import MpicollError
 from ..rings.mailbox import Receive
+from ..rings.pace import Pace
 from ..rings.threads import Worker
-from ..rings.waiting import IDLE_SHARE, Backoff, MessageWait
+from ..rings.waiting import Backoff, MessageWait
 from ..streams import Work
 from .messages import Exchange
 
@@ -120,14 +121,14 @@ class _Courier:
         return ", ".join(["the background", *(f"with {w}" for w in tuple(self.in_flight)[:1])])
 
     def _deliver(self) -> None:
-        check_at = 0.0
+        checks = Pace(_CHECK_PERIOD)
         while self.in_flight or self._ready:
             while self._ready:
                 self._ready.popleft()._advance()
-            if (now := time.monotonic()) >= check_at:
+            if (began := checks.begin()) is not None:
                 for work in tuple(self.in_flight):
                     work._advance()
-                check_at = now + max(_CHECK_PERIOD, (time.monotonic() - now) / IDLE_SHARE)
+                checks.end(began)
             if self.stand_ins:  # Polling would only take the GIL from them.
                 time.sleep(max(_NAP, self._backoff.sleep_time))
             elif self.in_flight:

@@ -151,6 +151,8 @@ class Communicator(Collectives, PointToPoint):
         """Finish this rank's asynchronous calls and leave the ring. Rings made from it go on."""
         if self._users == 0 or self._stream.forked:
             return
+        if self._users == 1:
+            self._stream.check_closable()
         self._users -= 1
         if self._users == 0:
             if by_id.get(self.ring_id) is self:

@@ -57,9 +57,12 @@ class RingGroup:
         self, sends: Iterable[tuple[int, np.ndarray]], receives: Iterable[tuple[int, np.ndarray]]
     ) -> None:
         requests: list[Any] = []
+        receives = list(receives)
         try:
             if not self._begin(requests, sends, receives):
                 self.wait(partial(self._test, requests))
+            if receives and not self.ring.can_trust_receives():
+                self.ring.check()
         except BaseException as error:
             abandoned.append(requests)
             if isinstance(error, self.ring.family.MPI.Exception):

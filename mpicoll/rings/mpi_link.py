@@ -16,7 +16,15 @@ _HEADER = struct.Struct("qqq")
 
 
 class MpiLink:
-    def __init__(self, family: Family, members: Sequence[Member], rank: int, chunk: int) -> None:
+    def __init__(
+        self,
+        family: Family,
+        members: Sequence[Member],
+        rank: int,
+        chunk: int,
+        can_trust_receives: Callable[[], bool],
+    ) -> None:
+        self._can_trust_receives = can_trust_receives
         self._family = family
         self._members = members
         self._me = members[rank]
@@ -59,6 +67,8 @@ class MpiLink:
         if len(payload) > self._inline:
             source, tag = self._members[peer].rank, self._me.tag(PAYLOAD)
             yield from self._in_chunks(self._family.mpi.Irecv, payload, source, tag)
+            while not self._can_trust_receives():
+                yield False
         else:
             payload.data[:] = self._unfetched[peer]
         del self._unfetched[peer]

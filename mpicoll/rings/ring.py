@@ -11,9 +11,8 @@ from ..settings import Settings
 from . import mpi_link, state, threads
 from .family import Family, Member, abandoned
 from .mailbox import Mailbox
+from .pace import Pace
 
-IDLE_SHARE = 0.01
-"""How much of a core each chore of a waiting rank may take, however much there is to do."""
 _FEW_RINGS = 16
 _LEFT, _BROKE, _ASK, _ANSWER = range(4)
 
@@ -21,7 +20,7 @@ listening: dict[Family, dict[int, "Ring"]] = {}
 """By port, the rings that are open here or to which some member may still send."""
 doomed: list[str] = []
 """Why this process cannot end through MPI_Finalize, which would wait for every rank."""
-_next_round = 0.0
+_rounds = Pace()
 
 
 class Farewell(NamedTuple):
@@ -55,7 +54,8 @@ class Ring:
         self.state = array("q", [0] * state.WORDS)
         self.descriptions: dict[int, object] = {}
         """What recent signatures stand for, to be shown in errors."""
-        link = mpi_link.MpiLink(family, members, self.rank, settings.chunk(mpi_link.CHUNK_BYTES))
+        chunk = settings.chunk(mpi_link.CHUNK_BYTES)
+        link = mpi_link.MpiLink(family, members, self.rank, chunk, self.can_trust_receives)
         self.mailbox = Mailbox(self.rank, [link] * self.size, self.state)
         self.left: dict[int, Farewell] = {}
         self.answers: dict[int, Answer] = {}
@@ -105,6 +105,17 @@ class Ring:
             raise kind(f"ring {self.ring_id} is broken: {reason}")
         if self.closed:
             raise MpicollError(f"ring {self.ring_id} is closed")
+
+    def can_trust_receives(self) -> bool:
+        """Whether what MPI has delivered so far is what its senders meant to send.
+
+        MPI goes on reading the array of a send that was abandoned, which its owner may then change.
+        But the owner has first said that the ring is broken.
+        """
+        # Some libraries take in new messages only after a probe has failed.
+        for _ in range(2):
+            hear_notices(self.family, f"a transfer on ring {self.ring_id}")
+        return self._failure is None
 
     def fail(self, error: BaseException) -> None:
         """Break the ring on all ranks, because `error` ended a call here."""
@@ -228,11 +239,11 @@ def serve(activity: object) -> bool:
 
 @threads.uses_mpi
 def _serve(activity: object) -> bool:
-    global _next_round
-    moved, began, rings = threads.run_handed(), time.monotonic(), listening_rings()
+    moved, rings = threads.run_handed(), listening_rings()
     # Of very many rings, those with no message under way are visited only now and then.
-    is_round = len(rings) <= _FEW_RINGS or began >= _next_round
-    if is_round:
+    began = _rounds.begin() if len(rings) > _FEW_RINGS else None
+    is_round = len(rings) <= _FEW_RINGS or began is not None
+    if is_round or len(listening) <= _FEW_RINGS:
         for family in tuple(listening):
             hear_notices(family, activity)
     for ring in rings if is_round else [ring for ring in rings if ring.state[state.MAIL]]:
@@ -241,8 +252,8 @@ def _serve(activity: object) -> bool:
         except BaseException as error:
             ring.fail(error)
             raise
-    if is_round and not moved:
-        _next_round = began + (time.monotonic() - began) / IDLE_SHARE
+    if began is not None and not moved:
+        _rounds.end(began)
     return moved
 
 

@@ -8,7 +8,8 @@ from ..errors import CollectiveTimeoutError, PeerError
 from ..runtime import watchdog
 from . import state
 from .mailbox import ANY, DRAIN_LIMIT, Pending, Receive
-from .ring import IDLE_SHARE, Ring, serve
+from .pace import IDLE_SHARE
+from .ring import Ring, serve
 
 _SPIN = 100e-6
 _SLEEP_AFTER = 4e-3

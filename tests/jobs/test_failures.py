@@ -118,7 +118,7 @@ def test_a_rank_is_killed(backend, launcher):
 @on_both
 def test_a_rank_is_stopped(backend):
     job = end(4, "is_signalled", "SIGSTOP", backend=backend, within=10)
-    named = re.findall(r"caught CollectiveTimeoutError: .*waiting for rank 2 on", job.stdout)
+    named = re.findall(r"[013] caught CollectiveTimeoutError: .*waiting for rank 2 on", job.stdout)
     assert len(named) == 3, job.output
 
 

@@ -84,6 +84,16 @@ def test_bad_members_and_colors(comm):
         comm.split("red" if comm.rank == 0 else 1)
 
 
+@pytest.mark.mpi(min_size=2)
+def test_members_must_list_a_subgroup_alike(comm):
+    ranks = list(range(comm.size))
+    with pytest.raises(mpicoll.MismatchError, match="differ in ranks") as caught:
+        comm.subgroup(ranks if comm.rank else ranks[::-1])
+    assert f"rank 0 on {comm.hosts[0]}: {ranks[::-1]}" in str(caught.value)
+    assert str(ranks) in str(caught.value)
+    comm.subgroup(ranks).close()
+
+
 def test_a_ring_inherits_its_parents_settings(comm):
     with comm.dup(timeout=77) as parent:
         assert parent.timeout == 77 != comm.timeout

@@ -132,6 +132,74 @@ def a_late_rank_learns_that_the_others_gave_up(comm):
 
 
 @scenario
+def a_late_rank_never_gets_what_a_sender_wrote_after_giving_up(comm):
+    def as_message(ring, x):
+        ring.send(x, CULPRIT) if ring.rank == 0 else ring.recv(0, out=x)
+
+    def as_a_backend_does(ring, x):
+        ring._engine.group.transfer(*([(CULPRIT, x)], []) if ring.rank == 0 else ([], [(0, x)]))
+
+    for move in (as_message, as_a_backend_does):
+        with comm.dup() as ring:
+            x = LARGE.copy()
+            meet_outside_mpicoll()
+            if comm.rank == 0:
+                ring.timeout = 0.1
+                with raises(CollectiveTimeoutError):
+                    move(ring, x)
+                x[:] = -1
+            meet_outside_mpicoll()
+            try:
+                if comm.rank == CULPRIT:
+                    with raises(CollectiveTimeoutError, "rank 0 on"):
+                        move(ring, x)
+            finally:
+                meet_outside_mpicoll()
+
+
+@scenario
+def queued_calls_end_after_ctrl_c_has_ended_the_first(comm):
+    def interrupt():
+        time.sleep(0.05)  # For the stream's thread to find the turn taken, and sleep again.
+        raise KeyboardInterrupt
+
+    for _ in range(3):
+        with comm.subgroup([comm.rank]) as ring:
+            first, second = ring.enqueue(interrupt), ring.barrier(async_op=True)
+            with raises(KeyboardInterrupt | MpicollError):
+                first.wait()
+            with raises(MpicollError, "is broken"):
+                mpicoll.wait_any([second], 10).wait()
+
+
+@scenario
+def a_close_that_was_refused_can_be_repeated(comm):
+    with raises(MpicollError, "cannot be closed"):
+        comm.enqueue(comm.close).wait()
+    still_works(mpicoll.get_comm(comm.ring_id))
+    comm.close()
+    with raises(MpicollError, "is closed"):
+        comm.barrier()
+
+
+@scenario
+def a_slow_callback_does_not_put_off_the_timeout(comm):
+    with comm.dup(timeout=None) as ring, comm.dup(timeout=None) as other:
+        if comm.rank == 0:
+            ring.timeout, other.timeout = 0.01, 1
+            works = [each.recv(CULPRIT, async_op=True) for each in (ring, other)]
+            works[0].add_done_callback(lambda _: time.sleep(0.3))
+            ended = threading.Event()
+            works[1].add_done_callback(lambda _: ended.set())
+            in_time = ended.wait(10)
+            for work in works:
+                with raises(CollectiveTimeoutError):
+                    work.wait()
+        meet_outside_mpicoll()
+        assert comm.rank != 0 or in_time
+
+
+@scenario
 def ranks_wait_on_different_rings(comm):
     with comm.dup() as other:
         if comm.rank == 0:
