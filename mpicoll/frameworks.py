@@ -106,7 +106,7 @@ class Torch(_Mutable):
         super().__init__()
         torch = self.module
         self._from_numpy, self._from_buffer = torch.from_numpy, torch.frombuffer
-        self._peeked: dict[tuple[int, Any, Any], np.ndarray] = {}
+        self._peeked: dict[tuple[Any, ...], np.ndarray] = {}
         self._increment_version = torch._C._increment_version
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
         self._real = {theirs: ours for theirs, ours in self.ours.items() if ours.kind != "c"}
@@ -134,18 +134,19 @@ class Torch(_Mutable):
             type(tensor) in self._plain_types
             and tensor.grad_fn is None
             and tensor.is_cpu
-            and tensor.is_contiguous()
             and not tensor.is_neg()
         ):
             return self.view(tensor)
-        key = (tensor.data_ptr(), tensor.shape, tensor.dtype)
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        key = (tensor.data_ptr(), tensor.shape, tensor.dtype, strides)
         if (array := self._peeked.get(key)) is None:
-            address, shape, dtype = key
-            if not address or dtype not in self._real:
-                return self.view(tensor)
-            if len(self._peeked) >= _MOST_PEEKED:
-                self._peeked.clear()
-            array = self._peeked[key] = np.ndarray(shape, self._real[dtype], _memory_at(address))
+            array = self.view(tensor)
+            if array.size and tensor.dtype in self._real:
+                if len(self._peeked) >= _MOST_PEEKED:
+                    self._peeked.clear()
+                # The cache must not keep the tensor alive.
+                array.base.owner = None  # type: ignore[union-attr]
+                self._peeked[key] = array
         return array
 
     def plain(self, tensor: Any, flat: bool = True) -> np.ndarray | None:
@@ -154,7 +155,8 @@ class Torch(_Mutable):
             if (
                 type(tensor) in self._plain_types
                 and tensor.is_cpu
-                and (address := tensor.data_ptr())
+                # In a storage that has been freed, the address is just the offset.
+                and (address := tensor.data_ptr()) > tensor.storage_offset() * tensor.itemsize
                 and tensor.is_contiguous()
                 and not tensor.is_neg()
             ):
@@ -175,8 +177,6 @@ class Torch(_Mutable):
             array = self.memory_of(tensor.resolve_conj().resolve_neg())
             array.flags.writeable = False
             return array
-        if tensor.numel() and not tensor.untyped_storage().data_ptr():
-            raise ValueError("the tensor's storage has been freed")
         return self._strided(tensor, tensor.stride())
 
     def wrap(self, array: np.ndarray) -> Any:
@@ -203,6 +203,8 @@ class Torch(_Mutable):
             raise TypeError(f"only dense tensors can be sent, and this one is {found}")
         if tensor.is_meta:
             raise TypeError("a tensor on the meta device has no values")
+        if tensor.numel() and not tensor.untyped_storage().data_ptr():
+            raise ValueError("the tensor's storage has been freed")
         return tensor.detach() if tensor.requires_grad else tensor
 
 

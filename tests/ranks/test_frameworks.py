@@ -3,6 +3,7 @@
 import gc
 import tracemalloc
 import warnings
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -243,13 +244,26 @@ def test_jax_arrays_are_never_written(comm):
         jax.module.jit(comm.allreduce)(x)
 
 
-def test_torch_storage_stays_resizable(comm, torch):
-    x = torch.ones(4)
+@pytest.mark.parametrize("part", [np.s_[:], np.s_[4:], np.s_[1::2]], ids=str)
+def test_torch_storage_stays_resizable(comm, torch, part):
+    x = torch.ones(8)[part]
     for _ in range(REPEATS):
         comm.allreduce(x, out=x)
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage has been freed"):
         comm.allreduce(x)
+
+
+def test_torch_views_of_one_address_are_told_apart_and_not_kept_alive(comm, torch):
+    whole = torch.arange(9.0).reshape(3, 3) * (comm.rank + 1)
+    total = torch.arange(9.0).reshape(3, 3) * sum(range(comm.size + 1))
+    for _ in range(REPEATS):
+        for view in (lambda x: x[0], lambda x: x[:, 0], lambda x: x.diagonal(), lambda x: x.T):
+            x = view(whole)
+            assert torch.equal(comm.allreduce(x), view(total))
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
 
 
 def test_torch_tensors_whose_memory_is_not_their_values(comm, torch):

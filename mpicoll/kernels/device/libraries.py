@@ -107,12 +107,9 @@ class _WithDLPack(Library):
             raise TypeError(
                 f"NumPy has no dtype for {tensor.dtype}; view the tensor as integers of its size"
             )
-        shape, address = tuple(tensor.shape), tensor.data_ptr()
-        if not address and 0 not in shape:
-            raise ValueError("the tensor's storage has been freed")
         if strides is not None:
             strides = tuple(stride * dtype.itemsize for stride in strides)
-        return Layout(address, shape, dtype, strides, tensor, writeable)
+        return Layout(tensor.data_ptr(), tuple(tensor.shape), dtype, strides, tensor, writeable)
 
 
 class Torch(_WithDLPack):
