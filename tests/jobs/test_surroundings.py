@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shlex
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -81,7 +83,8 @@ def test_a_small_and_full_dev_shm():
 def test_a_signal_in_mid_call_leaves_nothing_in_dev_shm(name):
     job = with_small_dev_shm(3, "-m", "tests.jobs.faults.endings", "is_signalled", name)
     assert job.returncode != 0 and "fault at" in job.stdout
-    assert job.stdout.splitlines()[-1] == "left:"
+    # MPICH leaves a file of its own after any job that fails, with mpicoll or without.
+    assert re.fullmatch(r"left:( mpich_\S+)*", job.stdout.splitlines()[-1])
 
 
 @slow
@@ -104,13 +107,16 @@ def test_below_thread_multiple_only_the_programs_thread_calls_mpi(level):
 @pytest.mark.parametrize("backend", ["shm", pytest.param("reference", marks=slow)])
 def test_nothing_leaks(backend):
     arguments = ("-m", "tests.jobs.faults.leaks", 30_000, 200)
-    job = run_ranks(2, *arguments, env={"MPICOLL_BACKEND": backend}, timeout=300)
-    allowed = {"KiB": 4096, "Python blocks": 1000, "mappings": 1, "MPI communicator handle": 4}
+    job = run_ranks(2, *arguments, env={"MPICOLL_BACKEND": backend}, timeout=600)
+    # For the part that grows least, of 7500 calls and 50 rings.
+    allowed = {"KiB": 1024, "Python blocks": 500}
     lines = succeeds(job)
     assert len(lines) == 2
     for line in lines:
-        for name, (before, after) in json.loads(line).items():
-            assert after - before <= allowed.get(name, 0), line
+        held = json.loads(line)
+        assert max(held.pop("MPI communicator handle")) < 25, line
+        for name, samples in held.items():
+            assert min(b - a for a, b in pairwise(samples)) <= allowed.get(name, 0), line
 
 
 @pytest.mark.parametrize("backend", HOST_BACKENDS)

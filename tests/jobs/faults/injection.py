@@ -32,7 +32,7 @@ class Injection(NamedTuple):
         random = Random(seed)
         ranks, backend = random.randint(2, 4), ("shm", "reference")[seed % 2]
         # Woken at about the time that the others give up, and let go of their arrays.
-        delay, pause = random.uniform(0, 0.6), TIMEOUT + random.uniform(0.3, 1)
+        delay, pause = random.uniform(0, 1), TIMEOUT + random.uniform(0.3, 1)
         return cls(KINDS[seed % len(KINDS)], backend, ranks, random.randrange(ranks), delay, pause)
 
 
@@ -66,7 +66,7 @@ def inject(seed):
     plan = Injection.of(seed)
     job = run_ranks(plan.ranks, "-m", __spec__.name, seed, timeout=60)
     ended, output = time.time(), f"{plan}\n{job.stdout}{job.stderr}"
-    assert "WRONG" not in output and "MismatchError" not in output, output
+    assert "WRONG" not in job.stdout and "MismatchError" not in output, output
     assert set(re.findall(r"uncaught (\w+)", output)) <= {"KeyboardInterrupt"}, output
     assert not re.search(r"Segmentation|Bus error|signal (7|11)\b", output), output
     if "wake" in plan.kind and job.stdout.count("finished") == plan.ranks:

@@ -1,4 +1,4 @@
-"""What a rank holds before and after many calls and rings.
+"""What a rank holds in the course of many calls and rings.
 
 mpiexec -n 2 python -m tests.jobs.faults.leaks CALLS RINGS
 """
@@ -17,6 +17,7 @@ import mpicoll
 from tests.jobs.faults.waits import say
 
 CALLS_IN_A_ROUND, RINGS_IN_A_ROUND = 10, 4
+PARTS = 4
 
 
 def calls(comm, step):
@@ -78,9 +79,11 @@ def main(call_count, ring_count):
             rings(comm, step)
         return held(comm)
 
+    # Caches and pipes fill early on and pages are touched late, but a leak shows in every part.
     work(2000, 40)
-    before, after = held(comm), work(call_count, ring_count)
-    say(json.dumps({name: [before[name], after[name]] for name in before}))
+    samples = [held(comm)]
+    samples += [work(call_count // PARTS, ring_count // PARTS) for _ in range(PARTS)]
+    say(json.dumps({name: [sample[name] for sample in samples] for name in samples[0]}))
 
 
 if __name__ == "__main__":
