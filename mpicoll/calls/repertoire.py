@@ -12,6 +12,8 @@ from .requests import Options, Request, sign
 _MOST_PLANS = 1024
 _MOST_LESSONS = 4
 """Equal arguments can be different objects, each of which the fast path has to learn."""
+_MOST_PIECES = 4096
+"""Of interleaved blocks, for the fast path to regroup. NumPy is faster at more and shorter ones."""
 
 
 class Repertoire:
@@ -41,7 +43,8 @@ class Repertoire:
             if len(self.plans) >= _MOST_PLANS:
                 self.forget()
             if key in self.plans:
-                self._shortcuts.unlearn(self.plans[key].call)
+                for call in self.plans[key].call, *self.plans[key].tiles.values():
+                    self._shortcuts.unlearn(call)
             self.plans[key] = plan
         if plan.lessons < _MOST_LESSONS:
             self._teach(plan, source, out, options, is_new)
@@ -65,8 +68,12 @@ class Repertoire:
             return
         plan.lessons += 1
         on_channel = request.device == CPU and (label or self._backends.channel_runs_host_calls)
-        if not on_channel or plan.outer > 1 or request.form != ARRAY:
+        if not on_channel or request.form != ARRAY:
             return
+        if plan.outer > 1:
+            if call.block not in plan.tiles or plan.outer * self._ring.size > _MOST_PIECES:
+                return
+            call = plan.tiles[call.block]
         name, root = label or collective, options.root
         if any_rows and request.shape:
             row = request.shape[1:]
@@ -78,7 +85,7 @@ class Repertoire:
         if not is_new:
             counts = options.counts and self._counts_seen.setdefault(options.counts, options.counts)
             arguments = (name, x, out, counts or options.op, root, options.axis)
-            self._shortcuts.learn(arguments, call, plan.shape)
+            self._shortcuts.learn(arguments, call, plan.shape, plan.outer)
 
 
 def key_of(

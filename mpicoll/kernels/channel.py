@@ -61,8 +61,13 @@ class Shortcuts:
     """The same for the bytes of a pickle. `out` is None."""
     lists = Lists()
 
-    def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
-        """Have `replay(*arguments)` run `call`, whose result has `shape`."""
+    def learn(
+        self, arguments: tuple[Any, ...], call: Call, shape: Shape | None, outer: int = 1
+    ) -> None:
+        """Have `replay(*arguments)` run `call`, whose result has `shape`.
+
+        In the array that has a block for each rank, those lie interleaved in `outer` pieces.
+        """
 
     def learn_rows(
         self, arguments: tuple[Any, ...], call: Call, row: Shape, signature: int

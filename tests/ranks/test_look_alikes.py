@@ -86,6 +86,21 @@ def test_other_options(comm, name):
     Caller(comm, name).alternate(variants)
 
 
+@pytest.mark.parametrize("name", [name for name in EVEN if COLLECTIVES[name].takes_axis])
+def test_learnt_calls_along_a_later_axis(comm, name):
+    call, n = Caller(comm, name), comm.size
+
+    def strided(array):
+        return laid_out(array, "strided")
+
+    def odd_on_rank_0(array):
+        return laid_out(array, "contiguous" if comm.rank else "swapped")
+
+    for shape, axis in [((3, 2 * n), 1), ((2, 3, n, 5), -2), ((40, 500 * n), 1), ((5000, n), 1)]:
+        for how in [{}, {"new": True}, {"x": strided, "out": strided}, {"x": odd_on_rank_0}]:
+            call.learn(shape=shape, axis=axis, **how)
+
+
 def test_other_collectives_on_the_same_arrays(comm):
     callers = [Caller(comm, name) for name in EVEN]
     for _ in REPEATS:

@@ -204,6 +204,12 @@ class Lesson(ctypes.Structure):
     can_overlap: int
     in_place_offset: int
     layout: int
+    make_spare: int
+    """Unless 0, this rank's input or result has its blocks interleaved, and goes through this."""
+    splits: int
+    """Whether that is the input."""
+    outer: int
+    """How many pieces each block has there."""
 
 
 @_record

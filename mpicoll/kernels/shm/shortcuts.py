@@ -56,7 +56,9 @@ class CompiledShortcuts(Shortcuts):
         self._call_key, self._rows_key = map(segment.bind, ("call_key", "rows_key"))
         self._layout_key = segment.bind("layout_key")
 
-    def learn(self, arguments: tuple[Any, ...], call: Call, shape: Shape | None) -> None:
+    def learn(
+        self, arguments: tuple[Any, ...], call: Call, shape: Shape | None, outer: int = 1
+    ) -> None:
         collective, x, key = call.collective, arguments[1], self._call_key(*arguments)
         if not key or not (held := _identities(arguments, call, shape)):
             return
@@ -68,11 +70,19 @@ class CompiledShortcuts(Shortcuts):
         if shape is not None:
             make = partial(np.empty, shape, call.dtype)
             lesson.make, lesson.out_bytes = id(make), prod(shape) * call.dtype.itemsize
-        if (offset := in_place_offset(call, self._rank)) is not None:
+        make_spare, whole = None, lesson.x_bytes if collective.splits else lesson.out_bytes
+        if outer > 1 and whole > 0:
+            make_spare = partial(np.empty, whole, np.uint8)
+            lesson.make_spare, lesson.splits, lesson.outer = (
+                id(make_spare),
+                collective.splits,
+                outer,
+            )
+        elif (offset := in_place_offset(call, self._rank)) is not None:
             lesson.can_overlap, lesson.in_place_offset = 1, offset
         if len(self._keys) >= TABLE_SLOTS:
             self.forget()
-        self._lessons.put(key, lesson, (call, plan, make, held))
+        self._lessons.put(key, lesson, (call, plan, make, make_spare, held))
         if key not in (keys := self._keys.setdefault(id(call), [])):
             keys.append(key)
 
