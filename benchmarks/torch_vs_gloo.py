@@ -22,6 +22,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 import mpicoll.torch
 from mpicoll.dtypes import BFLOAT16
@@ -59,7 +60,7 @@ def race(world, calls, before=None, rounds=9):
 
 def versus(label, seconds, target=None):
     ours, gloo = seconds
-    text = f"{label:50}{ours * 1e6:11.1f}{gloo * 1e6:11.1f}{gloo / ours:8.1f}x"
+    text = f"{label:50}{ours * 1e6:11.1f}{gloo * 1e6:11.1f}{gloo / ours:8.2f}x"
     return text + (f"  target {target}x" if target else ""), not target or gloo / ours >= target
 
 
@@ -143,10 +144,12 @@ def encoder():
 
 
 def ddp(world, groups):
-    def stepper(make, x, group):
+    def stepper(make, x, group, hook=None):
         model = nn.parallel.DistributedDataParallel(
             make(), process_group=group, gradient_as_bucket_view=True
         )
+        if hook:
+            model.register_comm_hook(None, hook)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
         def step():
@@ -163,16 +166,25 @@ def ddp(world, groups):
         ("Transformer encoder, 8 tokens", encoder, torch.randn(1, 8, 512), None),
         ("Transformer encoder, 128 tokens", encoder, torch.randn(1, 128, 512), None),
     ]:
-        seconds = race(world, [stepper(make, x, group) for group in groups], rounds=21)
-        yield versus(f"DDP step, {label} a rank", seconds, target)
+        steps = [*(stepper(make, x, group) for group in groups), stepper(make, x, None, noop_hook)]
+        ours, gloo, silent = race(world, steps, rounds=21)
+        yield versus(f"DDP step, {label} a rank", (ours, gloo), target)
+        yield versus("  the limit: with no communication", (silent, gloo))
 
 
 def tensors(world, groups):
+    def added(label, calls, count=1):
+        array, tensor = (seconds / count for seconds in race(world, calls))
+        text = f"{label}: NumPy {array * 1e6:.2f} µs, a tensor adds {(tensor - array) * 1e6:.2f}"
+        return f"{text}  target {TENSOR_TARGET * 1e6:g} µs", tensor - array <= TENSOR_TARGET
+
     after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
     cases = {
         "allreduce(x, out=x)": lambda x, y: world.allreduce(x, out=x),
         "allreduce(x, out=y)": lambda x, y: world.allreduce(x, out=y),
         "allreduce(x)": lambda x, y: world.allreduce(x),
+        "allreduce(x, async_op=True)": lambda x, y: world.allreduce(x, async_op=True).wait(),
+        "broadcast(x, out=x)": lambda x, y: world.broadcast(x, out=x),
         "allgatherv(x)": lambda x, y: world.allgatherv(x),
         "sendrecv(x, out=y)": lambda x, y: world.sendrecv(x, after, before, out=y),
     }
@@ -182,10 +194,12 @@ def tensors(world, groups):
             [torch.zeros(4, dtype=theirs) for _ in "xy"],
         )
         for label, call in cases.items():
-            array, tensor = race(world, [partial(call, *pair) for pair in pairs])
-            text = f"{label} {np.dtype(dtype)}: NumPy {array * 1e6:.2f} µs, a tensor adds "
-            text += f"{(tensor - array) * 1e6:.2f}  target {TENSOR_TARGET * 1e6:g} µs"
-            yield text, tensor - array <= TENSOR_TARGET
+            yield added(f"{label} {np.dtype(dtype)}", [partial(call, *pair) for pair in pairs])
+        strided = [partial(world.allreduce, x[::2]) for x, _ in pairs]
+        yield added(f"allreduce(x[::2]) {np.dtype(dtype)}", strided)
+        lists = [[x + x for _ in range(100)] for x, _ in pairs]
+        fused = [partial(world.allreduce_many, xs, out=xs) for xs in lists]
+        yield added(f"allreduce_many(xs, out=xs) {np.dtype(dtype)}, each of 100", fused, 100)
 
 
 def other_frameworks(world, groups):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import dtypes
-from .frameworks import framework_of
+from .frameworks import Framework, framework_of, known
 from .memory import HOST, Memory
 
 CPU = "cpu"
@@ -50,6 +50,8 @@ def is_on_device(value: Any) -> bool:
 
 def adopt(value: Any, role: str = "x") -> Operand:
     """View `value`, the argument called `role`."""
+    if (framework := known.get(type(value))) is not None and framework.on_host(value):
+        return _adopt_tensor(value, framework)  # First, as lists of them are long.
     operand = Operand(value) if type(value) is np.ndarray else _adopt_other(value, role)
     dtypes.check_movable(operand.data.dtype)
     return operand
@@ -83,9 +85,13 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
+def _adopt_tensor(value: Any, framework: Framework) -> Operand:
+    return Operand(framework.view(value), CPU, framework.wrap, ARRAY, framework.mutable)
+
+
 def _adopt_other(value: Any, role: str) -> Operand:
     if (framework := framework_of(value)) is not None and framework.on_host(value):
-        return Operand(framework.view(value), wrap=framework.wrap, writable=framework.mutable)
+        return _adopt_tensor(value, framework)
     if isinstance(value, np.generic):
         return Operand(np.asarray(value), form=NUMPY_SCALAR, writable=False)
     if isinstance(value, int | float | complex):
