@@ -102,7 +102,9 @@ def test_allreduce_costs_what_the_formulas_say(hosts, per_host):
     large = cluster.sent(ranks, "allreduce", 16 * MIB)
     assert sum(large) == pytest.approx(2 * costs.share(hosts) * 64 * MIB, rel=0.01)
     chunks, lanes = cluster.write(0, "allreduce", 16 * MIB).chunks, min(per_host, 8)
-    assert len(large) == chunks * lanes * costs.allreduce_messages(hosts)
+    parts = chunks * lanes * costs.allreduce_parts(hosts)
+    assert costs.are_messages_for(len(large), parts, sum(large))
+    assert max(large) <= costs.LONGEST_MESSAGE
 
 
 def test_the_prediction_in_the_docs_follows_from_the_programs():
@@ -118,7 +120,7 @@ def test_the_prediction_in_the_docs_follows_from_the_programs():
         sent, exchanges = cluster.sent(ranks, "allreduce", length), costs.rounds(hosts)
         if cluster.write(0, "allreduce", length).phase:
             sent += [costs.NOTE] * costs.rounds(hosts)
-            exchanges += costs.allreduce_messages(hosts)
+            exchanges += costs.allreduce_parts(hosts)
         microseconds = round(2 * exchanges + sum(sent) / 12_500)
         assert [len(sent), sum(sent), microseconds] == list(map(int, stated))
 

@@ -4,7 +4,7 @@ A chunk passes through phases: into shared memory, reduced on the host, scattere
 gathered between hosts, and out of shared memory. Each phase works on another chunk at a time.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ...backend import Call
@@ -13,7 +13,7 @@ from .chunks import NO_SPAN, Cut, Span, Strip, divide, strip
 from .folding import Folder
 from .routes import Routes, Stage
 from .tree import Node
-from .writer import Writer
+from .writer import Extent, Spot, Writer
 
 _INPUT_PHASES = 2
 
@@ -35,11 +35,13 @@ def staged_copies(routes: Routes) -> float:
 
 
 class Pipeline:
-    def __init__(self, writer: Writer, routes: Routes, cut: Cut, call: Call, itemsize: int) -> None:
-        """`itemsize` is that of the elements that `cut` counts."""
+    def __init__(
+        self, writer: Writer, routes: Routes, cut: Cut, call: Call, itemsize: int, longest: int
+    ) -> None:
+        """`itemsize` is that of the elements that `cut` counts, and `longest` bounds a message."""
         self._writer, self._routes, self._cut, self._call = writer, routes, cut, call
         self._placement = routes.placement
-        self._itemsize = itemsize
+        self._itemsize, self._longest = itemsize, longest
         self._alone = len(routes.placement.mates) == 1
         self._x, self._out = cut.in_array(IN_X, itemsize), cut.in_array(IN_OUT, itemsize)
 
@@ -238,8 +240,13 @@ class Pipeline:
             self._writer.copy(source(run.start), target(run.start), extent, self._itemsize)
 
     def _send(self, host: int, data: Strip, span: Span, itemsize: int) -> None:
-        self._writer.send(self._cut.peers[host], data(span.start), self._cut.extent(span), itemsize)
+        for spot, extent in self._messages(data, span, itemsize):
+            self._writer.send(self._cut.peers[host], spot, extent, itemsize)
 
     def _receive(self, host: int, data: Strip, span: Span, itemsize: int) -> None:
-        peer, extent = self._cut.peers[host], self._cut.extent(span)
-        self._writer.receive(peer, data(span.start), extent, itemsize)
+        for spot, extent in self._messages(data, span, itemsize):
+            self._writer.receive(self._cut.peers[host], spot, extent, itemsize)
+
+    def _messages(self, data: Strip, span: Span, itemsize: int) -> Iterator[tuple[Spot, Extent]]:
+        for first, extent in self._cut.extent(span).pieces(max(self._longest // itemsize, 1)):
+            yield data(span.start).plus(first * itemsize), extent

@@ -10,7 +10,7 @@ from . import large, pairwise, small
 from .chunks import Cut
 from .folding import order_matters, partial_dtype
 from .routes import Placement, Routes
-from .writer import Site, Writer, whole_lines
+from .writer import ENDLESS, Site, Writer, whole_lines
 
 _SMALL_BYTES = 64 << 10
 """The longest payload of a message that rides on the agreement."""
@@ -22,6 +22,8 @@ _CHUNK_BYTES = 1 << 20
 _LANE_BYTES = 128 << 10
 """The least of a chunk that is worth a lane of its own."""
 _MOST_LANES = 8
+_EAGER_BYTES = 63 << 10
+"""Over TCP, MPI libraries send this much at once, without first asking the receiver for room."""
 _PHASE_BYTES = 1 << 20
 """Shared memory for each rank and phase of the pipeline."""
 _PAIR_BYTES = 256 << 10
@@ -104,7 +106,7 @@ class Planner:
         else:
             cut = Cut.whole(routes, length, most, lanes)
         writer = Writer(site, cut.chunks)
-        pipeline = large.Pipeline(writer, routes, cut, call, itemsize)
+        pipeline = large.Pipeline(writer, routes, cut, call, itemsize, self._longest(call))
         if splits:
             pipeline.reduce_scatter(own)
         else:
@@ -121,12 +123,20 @@ class Planner:
         else:
             cut = Cut.whole(routes, length, most, lanes)
         writer = Writer(site, cut.chunks)
-        pipeline = large.Pipeline(writer, routes, cut, call, 1)
+        pipeline = large.Pipeline(writer, routes, cut, call, 1, self._longest(call))
         if joins:
             pipeline.allgather(own)
         else:
             pipeline.broadcast()
         return writer
+
+    def _longest(self, call: Call) -> int:
+        """The most bytes in one message of the pipeline."""
+        if call.collective.rooted:
+            # Here data flows one way, and a sender that never waits could swamp its receiver.
+            return ENDLESS
+        # Where tests shrink the chunks, those still take several messages.
+        return self._bound(4 * _EAGER_BYTES) // 4
 
     def _measure(self, routes: Routes, length: int, itemsize: int) -> tuple[int, int]:
         """The most elements in a chunk, and the number of lanes."""

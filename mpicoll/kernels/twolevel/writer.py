@@ -1,6 +1,6 @@
 """Writing one rank's program for a call: its steps, and the buffers that they use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +51,13 @@ class Extent(NamedTuple):
     width: int
     limit: int = ENDLESS
     stride: int = 0
+
+    def pieces(self, most: int) -> Iterator[tuple[int, "Extent"]]:
+        """The fewest nearly equal extents of up to `most` elements, each with its first index."""
+        count = -(-self.width // most)
+        for piece in range(count):
+            start, stop = (self.width * edge // count for edge in (piece, piece + 1))
+            yield start, Extent(stop - start, self.limit - start, self.stride)
 
 
 class Site(NamedTuple):

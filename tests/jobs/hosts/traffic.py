@@ -42,31 +42,34 @@ def check_small(comm, hosts):
 
 
 def check_large(comm, hosts):
-    x, share = np.ones(LARGE // 4, np.float32), costs.share(hosts)
+    x, share, rounds = np.ones(LARGE // 4, np.float32), costs.share(hosts), costs.rounds(hosts)
 
     def costs_of(call):
-        """For each host, its messages for each chunk and lane, and the arrays that it sends."""
+        """Each host's messages and bytes after the agreement, and the chunks times the lanes."""
         messages, sent = counted(comm, call)
         chunks = [*comm._engine.channel._plans._programs.values()][-1].chunks
-        return (messages - costs.rounds(hosts)) / (chunks * comm.local_size), sent / LARGE
+        return messages - rounds, sent - rounds * costs.NOTE, chunks * comm.local_size
 
-    def near(value):
-        return pytest.approx(value, rel=0.01)
+    def near(arrays):
+        return pytest.approx(arrays * LARGE, rel=0.01)
 
-    once, part = costs.scatter_messages(hosts), x[: len(x) // comm.size]
-    for call, each_lane, arrays in [
-        (lambda: comm.allreduce(x), costs.allreduce_messages(hosts), 2 * share),
+    once, part = costs.scatter_parts(hosts), x[: len(x) // comm.size]
+    for call, parts, arrays in [
+        (lambda: comm.allreduce(x), costs.allreduce_parts(hosts), 2 * share),
         (lambda: comm.reduce_scatter(x), once, share),
         (lambda: comm.allgather(part), once, share),
-        (lambda: comm.alltoall(x), comm.size - comm.local_size, comm.local_size * share),
     ]:
-        messages, sent = costs_of(call)
-        assert set(messages) == {each_lane} and sent == near(arrays)
-    messages, sent = costs_of(lambda: comm.broadcast(x, root=1))
-    assert max(messages) == min(2, hosts - 1)
+        messages, sent, turns = costs_of(call)
+        assert sent == near(arrays)
+        assert all(map(costs.are_messages_for, messages, [parts * turns] * hosts, sent))
+    messages, sent, turns = costs_of(lambda: comm.alltoall(x))
+    assert set(messages) == {(comm.size - comm.local_size) * turns}
+    assert sent == near(comm.local_size * share)
+    messages, sent, turns = costs_of(lambda: comm.broadcast(x, root=1))
+    assert max(messages) == min(2, hosts - 1) * turns
     assert sum(sent) == near(hosts - 1) and max(sent) == near(min(2, hosts - 1))
-    messages, sent = costs_of(lambda: comm.reduce(x, root=1))
-    assert max(messages) <= once + 1 and max(sent) <= share + 0.51
+    messages, sent, turns = costs_of(lambda: comm.reduce(x, root=1))
+    assert max(messages) <= (once + 1) * turns and max(sent) <= (share + 0.51) * LARGE
 
 
 if __name__ == "__main__":
