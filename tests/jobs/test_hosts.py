@@ -69,6 +69,7 @@ def test_an_mpi_that_only_the_main_thread_may_call(on_hosts):
 def test_errors_name_the_rank_on_the_other_host(on_hosts):
     names = ["a_rank_that_leaves_is_named", "a_late_rank_is_named"]
     names += ["an_error_from_mpi_breaks_the_ring"]
+    names += ["a_late_rank_never_gets_what_a_sender_wrote_after_giving_up"]
     assert_did(on_hosts([2, 2], "situations", *names), names, may_abort=True)
 
 

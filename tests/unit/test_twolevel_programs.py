@@ -45,7 +45,7 @@ class Cluster:
         """Each (action, peer, bytes), in the order in which the rank begins them."""
         writer = self.write(rank, *call, **options)
         steps = [step for step in writer.steps if step.action in (SEND, RECEIVE)]
-        for beat in range(writer.chunks + writer.phase):
+        for beat in range(writer.pack(int)[1]):
             for step in steps:
                 chunk, (width, limit, stride) = beat - step.phase, step.extent
                 if 0 <= chunk < writer.chunks and (count := min(width, limit - chunk * stride)) > 0:
@@ -100,6 +100,8 @@ def test_allreduce_costs_what_the_formulas_say(hosts, per_host):
     if hosts.bit_count() == 1:
         assert set(small) == {costs.NOTE + 8}
     large = cluster.sent(ranks, "allreduce", 16 * MIB)
+    if per_host == 1:
+        assert [large.pop() for _ in small] == [costs.NOTE] * len(small)
     assert sum(large) == pytest.approx(2 * costs.share(hosts) * 64 * MIB, rel=0.01)
     chunks, lanes = cluster.write(0, "allreduce", 16 * MIB).chunks, min(per_host, 8)
     parts = chunks * lanes * costs.allreduce_parts(hosts)
@@ -121,6 +123,7 @@ def test_the_prediction_in_the_docs_follows_from_the_programs():
         if cluster.write(0, "allreduce", length).phase:
             sent += [costs.NOTE] * costs.rounds(hosts)
             exchanges += costs.allreduce_parts(hosts)
+            exchanges += costs.rounds(hosts) if cyclic or per_host == 1 else 0
         microseconds = round(2 * exchanges + sum(sent) / 12_500)
         assert [len(sent), sum(sent), microseconds] == list(map(int, stated))
 

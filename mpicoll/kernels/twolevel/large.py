@@ -34,6 +34,11 @@ def staged_copies(routes: Routes) -> float:
     return max((on_host(*host) for host in hosts if len(host[0]) > 1), default=0)
 
 
+def sends_from_arrays(routes: Routes) -> bool:
+    """Whether some rank has nothing to combine on its host, and so sends from `x` or `out`."""
+    return any(node.is_leaf for nodes in routes.host_nodes for node in nodes)
+
+
 class Pipeline:
     def __init__(
         self, writer: Writer, routes: Routes, cut: Cut, call: Call, itemsize: int, longest: int

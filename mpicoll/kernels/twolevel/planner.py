@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import cache
 
-from ...backend import Call
-from ...collectives import BROADCAST
+from ...backend import NOTHING, Call
+from ...collectives import BARRIER
+from ...dtypes import BOOL
 from ..shm.records import LINE
 from . import large, pairwise, small
 from .chunks import Cut
@@ -38,6 +39,8 @@ class Planner:
         self.placement = placement
         self.by_rank = Routes(placement, placement.by_rank())
         self.by_host = Routes(placement, placement.by_host())
+        nothing = (NOTHING,) * placement.size
+        self.barrier = Call(BARRIER, BOOL, None, 0, nothing, nothing, 0, 0)
         # Between two hosts, a small call sends no more bytes than a large one would.
         self.capacity = bound(_SMALL_BYTES * (2 if len(placement.hosts) <= 2 else 1))
         self._most_nodes: dict[Routes, int] = {}
@@ -84,18 +87,25 @@ class Planner:
             cargo = (small.Partials if collective.reduces else small.Parcels)(writer, routes, call)
             small.write(writer, routes, cargo, self.capacity)
             return writer
-        if collective.reduces:
-            return self._reduction(site, routes, call)
-        if collective is BROADCAST or not (collective.splits or collective.to_root):
-            return self._move(site, routes, call)
+        is_pairwise = not collective.reduces and (collective.splits or collective.to_root)
+        method = self._reduction if collective.reduces else self._move
+        writer = self._pairwise(site, call) if is_pairwise else method(site, routes, call)
+        if is_pairwise or large.sends_from_arrays(routes):
+            # MPI goes on reading the array of a send that was abandoned, which its owner may then
+            # change. So no rank trusts what it got until all have said that their sends are over.
+            writer.drain()
+            small.write(writer, self.by_host, small.Parcels(writer, self.by_host, self.barrier), 0)
+        return writer
+
+    def _routes(self, call: Call) -> Routes:
+        return self.by_rank if order_matters(call) else self.by_host
+
+    def _pairwise(self, site: Site, call: Call) -> Writer:
         width = min(_PAIR_BYTES, max(_ALL_PAIRS_BYTES // self.placement.size, _LEAST_PAIR_BYTES))
         width = self._bound(min(width, self._staging // (pairwise.PHASES * self._most)))
         writer = Writer(site, -(-call.block * call.dtype.itemsize // width))
         pairwise.write(writer, self.placement, call, width)
         return writer
-
-    def _routes(self, call: Call) -> Routes:
-        return self.by_rank if order_matters(call) else self.by_host
 
     def _reduction(self, site: Site, routes: Routes, call: Call) -> Writer:
         itemsize, splits = call.dtype.itemsize, call.collective.splits

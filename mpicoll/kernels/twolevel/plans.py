@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...backend import NOTHING, Call
-from ...collectives import BARRIER, Collective
-from ...dtypes import BOOL
+from ...backend import Call
+from ...collectives import Collective
 from ...rings.family import COLLECTIVE
 from ...rings.group import RingGroup
 from ..shm import mapping
@@ -33,8 +32,7 @@ class ProgramPlans(Plans):
         self._arenas = [np.zeros(0, np.uint8)]
         self._programs: dict[Any, Program] = {}
         self._site = self._map(segment.group, group)
-        nothing = (NOTHING,) * group.size
-        self._agreement = self._compile(Call(BARRIER, BOOL, None, 0, nothing, nothing, 0, 0))
+        self._agreement = self._compile(planner.barrier)
 
     def close(self) -> None:
         self._programs.clear()

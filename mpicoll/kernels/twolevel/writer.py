@@ -102,6 +102,7 @@ class Writer:
         self.site = site
         self.chunks = chunks
         self.phase = 0
+        self._drained = False
         self.steps: list[Step] = []
         self._private: list[Buffer] = []
         self._unfinished: list[Step] = []
@@ -153,9 +154,14 @@ class Writer:
         self.phase += 1
         self.finish()
 
+    def drain(self) -> None:
+        """Let the steps that follow run once, when all chunks have passed."""
+        self.phase += self.chunks
+        self._drained = True
+
     def pack(self, scratch: Callable[[int], int]) -> tuple[np.ndarray, int]:
         """The steps' words, and the number of beats. `scratch(nbytes)` is an address to work at."""
-        beats = self.chunks + self.phase
+        beats = self.phase + (1 if self._drained else self.chunks)
         if self.chunks > 1:
             # With the host's ranks in step, no chunk takes the place of one that is still read.
             self.phase = EVERY_BEAT

@@ -141,6 +141,32 @@ def an_error_from_mpi_breaks_the_ring(world):
         expect(comm, x, mpicoll.PeerError, "MPI said")
 
 
+def a_late_rank_never_gets_what_a_sender_wrote_after_giving_up(world):
+    """MPI reads the array of an abandoned send whenever its receiver comes."""
+    for name in ("broadcast", "scatter"):
+        with world.split(world.rank % 2) as comm, world.split(world.rank % 2) as aside:
+            x, mpi = np.ones(1 << 16, np.float32), aside.to_mpi4py()
+            if comm.rank == 0:
+                comm.timeout = 1
+                with pytest.raises(mpicoll.CollectiveTimeoutError):
+                    getattr(comm, name)(x)
+                x[:] = -1
+                mpi.Barrier()
+            else:
+                connection = comm._engine.channel._plans.connection
+
+                def late(connection=connection, mpi=mpi):
+                    function, _, nbytes, *_ = connection._pending
+                    if function == connection.record.irecv and nbytes in (1 << 17, 1 << 18):
+                        mpi.Barrier()
+                    return connection._call_pending()
+
+                connection.record.relay = id(late)
+                with pytest.raises(mpicoll.CollectiveTimeoutError, match="gave up"):
+                    getattr(comm, name)(x)
+            mpi.Barrier()
+
+
 def struck_in_mid_call(world, number):
     x = check_sum(world, 1 << 20)
     world.timeout = 2

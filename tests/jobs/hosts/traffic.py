@@ -44,11 +44,12 @@ def check_small(comm, hosts):
 def check_large(comm, hosts):
     x, share, rounds = np.ones(LARGE // 4, np.float32), costs.share(hosts), costs.rounds(hosts)
 
-    def costs_of(call):
-        """Each host's messages and bytes after the agreement, and the chunks times the lanes."""
+    def costs_of(call, barriers=1 + (comm.local_size == 1)):
+        """Each host's messages and bytes beside barriers, and the chunks times the lanes."""
         messages, sent = counted(comm, call)
         chunks = [*comm._engine.channel._plans._programs.values()][-1].chunks
-        return messages - rounds, sent - rounds * costs.NOTE, chunks * comm.local_size
+        notes = barriers * rounds
+        return messages - notes, sent - notes * costs.NOTE, chunks * comm.local_size
 
     def near(arrays):
         return pytest.approx(arrays * LARGE, rel=0.01)
@@ -62,7 +63,7 @@ def check_large(comm, hosts):
         messages, sent, turns = costs_of(call)
         assert sent == near(arrays)
         assert all(map(costs.are_messages_for, messages, [parts * turns] * hosts, sent))
-    messages, sent, turns = costs_of(lambda: comm.alltoall(x))
+    messages, sent, turns = costs_of(lambda: comm.alltoall(x), barriers=2)
     assert set(messages) == {(comm.size - comm.local_size) * turns}
     assert sent == near(comm.local_size * share)
     messages, sent, turns = costs_of(lambda: comm.broadcast(x, root=1))
