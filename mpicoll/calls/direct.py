@@ -12,7 +12,7 @@ import numpy as np
 from ..arrays import NUMPY_SCALAR, PYTHON_SCALAR, present
 from ..collectives import Collective
 from ..dtypes import REDUCIBLE
-from ..frameworks import known
+from ..frameworks import Framework, known
 from ..kernels.channel import MISS
 from .engine import Engine
 from .requests import Options
@@ -59,10 +59,7 @@ def replay_viewed(
     result = replay(collective, source, None if out is None else target, op, root, axis)
     if result is MISS or result is None or receiver is None:
         return result
-    if out is None:
-        return receiver.wrap(result)
-    receiver.will_write(out)
-    return out
+    return _in_its_type(receiver, result, out)
 
 
 def exchange_viewed(
@@ -88,6 +85,10 @@ def exchange_viewed(
     result = exchange(sent, dest, tag, None if out is None else target, source)
     if receiver is None or type(result) is not np.ndarray:
         return result
+    return _in_its_type(receiver, result, out)
+
+
+def _in_its_type(receiver: Framework, result: np.ndarray, out: Any) -> Any:
     if out is None:
         return receiver.wrap(result)
     receiver.will_write(out)

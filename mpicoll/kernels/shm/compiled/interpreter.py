@@ -36,10 +36,9 @@ from .machine import (
     store_release,
     swap_float_mode,
 )
-from .python_api import call, decref
 from .steps import AGREED, DISAGREED, RAISED
 from .vectors import apply
-from .waiting import abandon, end_wait, hold_gil, linger, pause_briefly, release_gil
+from .waiting import end_wait, in_python, linger, pause_briefly, release_gil
 
 _PLACES_AT, _PLACE_BYTES = ctypes.sizeof(Step), ctypes.sizeof(Place)
 _STEP_BYTES = _PLACES_AT + PLACES * _PLACE_BYTES
@@ -65,19 +64,6 @@ def call_pending(b: Builder, pending: Any) -> Any:
 
 
 @compiled
-def _in_python(host: Host, frame: Frame, function: int) -> bool:
-    hold_gil(frame)
-    result = call(function)
-    if result == 0:
-        decref(frame.linger)
-        abandon(host)
-        return False
-    decref(result)
-    release_gil(frame)
-    return True
-
-
-@compiled
 def _mpi(
     host: Host, frame: Frame, network: Network, function: int, first: int, second: int, third: int
 ) -> bool:
@@ -88,9 +74,9 @@ def _mpi(
     store(network.pending, 3, third)
     if network.relay == 0:
         network.error = call_pending(network.pending)
-    elif not _in_python(host, frame, network.relay):
+    elif not in_python(host, frame, network.relay):
         return False
-    return network.error == 0 or _in_python(host, frame, network.complain)
+    return network.error == 0 or in_python(host, frame, network.complain)
 
 
 @compiled

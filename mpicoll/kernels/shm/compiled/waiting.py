@@ -62,14 +62,10 @@ def abandon(host: Host) -> None:
 
 
 @compiled
-def linger(host: Host, frame: Frame) -> bool:
-    """Give Python one turn at waiting. False, with the GIL held, if that raised."""
+def in_python(host: Host, frame: Frame, function: int) -> bool:
+    """Call `function`, which is 0 if making it raised. False, with the GIL held, on an error."""
     hold_gil(frame)
-    if frame.linger == 0:
-        address = from_integer(address_of(frame))
-        frame.linger = call_with(host.begin_wait, address) if address != 0 else 0
-        decref(address)
-    result = call(frame.linger) if frame.linger != 0 else 0
+    result = call(function) if function != 0 else 0
     if result == 0:
         decref(frame.linger)
         abandon(host)
@@ -77,6 +73,17 @@ def linger(host: Host, frame: Frame) -> bool:
     decref(result)
     release_gil(frame)
     return True
+
+
+@compiled
+def linger(host: Host, frame: Frame) -> bool:
+    """Give Python one turn at waiting. False, with the GIL held, if that raised."""
+    hold_gil(frame)
+    if frame.linger == 0:
+        address = from_integer(address_of(frame))
+        frame.linger = call_with(host.begin_wait, address) if address != 0 else 0
+        decref(address)
+    return in_python(host, frame, frame.linger)
 
 
 @compiled
