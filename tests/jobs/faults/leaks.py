@@ -34,7 +34,8 @@ def calls(comm, step):
     comm.sendrecv(np.ones(100_000 if step % 100 == 0 else 2), after, before)
     comm.allreduce_many([x, x[:2]])
     with suppress(mpicoll.MismatchError):
-        comm.allreduce(np.ones(1 + comm.rank * (step % 50 == 0)))
+        # Between calls that also succeed. Others take 2048 mismatches to fill shm's plan cache.
+        comm.allreduce(np.ones(1 + (step + comm.rank * (step % 50 == 0)) % 2))
 
 
 def rings(comm, step):
