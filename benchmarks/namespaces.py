@@ -75,13 +75,16 @@ class Cluster:
             options += ["--bind-to", "none", "--host", hosts]
         else:
             options = ["-launcher", "ssh", "-launcher-exec", self.agent, "-iface", INTERFACE]
-            options += ["-hosts", hosts]
+            options += ["-hosts", hosts, "-ppn", per_host]
         environment = launch.launch_environment(mpiexec) | {
             "MPIR_CVAR_CH4_NETMOD": "ofi",
             "I_MPI_FABRICS": "shm:ofi",
             "FI_PROVIDER": "tcp",
             "FI_TCP_IFACE": INTERFACE,
         }
+        if launch.library_name().startswith("Intel"):
+            # Its wheel does not find its own TCP provider.
+            environment.setdefault("FI_PROVIDER_PATH", str(Path(sys.prefix, "lib/libfabric")))
         command = [mpiexec, *options, "-n", ranks, sys.executable, *arguments]
         return [str(self.agent), self.addresses[0], shlex.join(map(str, command))], environment
 
