@@ -79,7 +79,7 @@ def test_a_rank_leaves(backend, how):
 @slow
 def test_a_rank_leaves_before_init():
     job = end(2, "leaves", "before init", within=10)
-    assert re.search(r"rank 1 .*exited without calling|exiting improperly", job.stderr), job.stderr
+    assert re.search(r"rank 1 .*exited without calling|rank 1 .* exiting\s+improperly", job.stderr)
 
 
 @on_both
