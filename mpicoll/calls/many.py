@@ -146,7 +146,8 @@ def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | N
         raise TypeError(f"out must be a list of arrays, got {type(out).__name__}")
     if len(out) != len(xs):
         raise ValueError(f"out has {len(out)} arrays, but xs has {len(xs)}")
-    targets = [arrays.adopt_out(each) for each in out]
+    pairs = zip(xs, out, sources, strict=True)
+    targets = [arrays.adopt_out(y, source if y is x else None) for x, y, source in pairs]
     for i, (source, target) in enumerate(zip(sources, targets, strict=True)):
         x, place = source.data, target.data
         if dtypes.native(place.dtype) != dtypes.native(x.dtype):
