@@ -28,7 +28,8 @@ from .records import (
     Part,
 )
 
-_FRAGMENT_BYTES = 16 << 10
+_FRAGMENT_BYTES = 32 << 10
+"""Half of this is slightly faster where cores share a cache, but half as fast where they do not."""
 _STREAMED_MESSAGE_BYTES = 16 << 20
 _SPINS = 256
 _NOTICE_SECONDS = 0.5
