@@ -15,6 +15,9 @@ _ODD_MULTIPLIER = 0x9E3779B97F4A7C15
 _MXCSR_DEFAULT, _MXCSR_CONTROLS = 0x1F80, 0xFFC0
 _CLOCK_MONOTONIC = 1
 _ARM_YIELD = 1
+_AHEAD_BYTES = 4096
+"""The processor's own prefetching is too short for lines in the cache of a distant core."""
+_READ_DATA_AND_KEEP = 0, 3, 1
 
 Builder: TypeAlias = Any
 """An llvmlite.ir.IRBuilder."""
@@ -44,6 +47,12 @@ def counting(b: Builder, start: Any, stop: Any, step: int) -> Iterator[Any]:
 def _call(b: Builder, name: str, *arguments: Any, result: Any = None) -> Any:
     kind = ir.FunctionType(result or ir.VoidType(), [each.type for each in arguments])
     return b.call(b.module.globals.get(name) or ir.Function(b.module, kind, name), arguments)
+
+
+def read_ahead(b: Builder, place: Any) -> None:
+    """Ask for the line that a loop which has reached `place` will need soon. It cannot fault."""
+    later = pointer(b, b.add(b.ptrtoint(place, I64), I64(_AHEAD_BYTES)))
+    _call(b, "llvm.prefetch.p0", later, *map(I32, _READ_DATA_AND_KEEP))
 
 
 def _is_x86(b: Builder) -> bool:

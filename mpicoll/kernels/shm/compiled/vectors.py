@@ -15,7 +15,7 @@ from ....dtypes import DType
 from ..kernel_names import COMPLEX_PRODUCT, CONVERT, Kernel, every_kernel
 from ..records import LINE
 from .language import I64, define, primitive
-from .machine import I32, Builder, counting, pointer
+from .machine import I32, Builder, counting, pointer, read_ahead
 
 _ARITY = 6
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
@@ -48,6 +48,8 @@ def _emit(kernel: Kernel, b: Builder, *arguments: Any) -> None:
         with counting(b, start, stop, lanes) as index:
             sources = (left,) if kernel.operation == CONVERT else (left, right)
             places = [_element(b, each, index, kernel.source, lanes) for each in sources]
+            for each in places if lanes == widest else ():
+                read_ahead(b, each)
             bits = _result(b, kernel, [b.load(each, align=1) for each in places], ranks)
             for place in (target, second):
                 b.store(bits, _element(b, place, index, kernel.target, lanes), align=1)
