@@ -13,7 +13,8 @@ from ...rings.group import RingGroup
 from ..channel import Channel
 from .numerics import fold
 
-_MOVE_CHUNK = 16 << 20
+_MOVE_CHUNK = 2 << 20
+"""Over before a wait begins to sleep, which would slow MPI: it moves data only while polled."""
 _FOLD_CHUNK = 512 << 10
 _FOLD_MEMORY = 16 << 20
 _NO_BYTES = np.empty(0, np.uint8)
