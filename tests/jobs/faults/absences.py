@@ -1,0 +1,277 @@
+"""Scenarios in which a rank leaves, stalls or is interrupted."""
+
+import os
+import re
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from unittest.mock import patch
+
+import numpy as np
+
+import mpicoll
+from mpicoll import CollectiveTimeoutError, MpicollError, PeerError
+from mpicoll.runtime import watchdog
+from tests.jobs.faults.scenarios import is_broken, scenario, still_works
+from tests.jobs.faults.waits import (
+    CULPRIT,
+    LARGE,
+    SMALL,
+    WAITS,
+    meet_outside_mpicoll,
+    raises,
+    warm_up,
+)
+
+# On a loaded machine another rank may be late too.
+BLAMED = re.compile(r"waiting for ranks? (0-)?1\b")
+
+
+def in_every_wait(comm, culprit, check):
+    """The other ranks run `check(name, ring)` for all WAITS at once, each on a ring and thread."""
+    with ExitStack() as stack:
+        rings = {name: stack.enter_context(comm.dup()) for name in WAITS}
+        for ring in rings.values():
+            warm_up(ring)
+        meet_outside_mpicoll()
+        try:
+            if comm.rank == CULPRIT:
+                culprit(rings.values())
+            else:
+                with ThreadPoolExecutor(len(rings)) as pool:
+                    list(pool.map(check, rings, rings.values()))
+        finally:
+            meet_outside_mpicoll()
+
+
+@scenario
+def a_rank_closes_the_ring(comm):
+    def check(name, ring):
+        began = time.monotonic()
+        with raises(PeerError, f"rank 1 on {comm.hosts[1]} left the ring"):
+            WAITS[name](ring)
+        assert time.monotonic() - began < 5, name
+        is_broken(ring, PeerError)
+
+    in_every_wait(comm, lambda rings: [ring.close() for ring in rings], check)
+    still_works(comm)
+
+
+@scenario
+def what_a_rank_sent_before_it_left_still_arrives(comm):
+    if comm.rank == CULPRIT:
+        for tag in range(3):
+            comm.send(SMALL + tag, 0, tag=tag)
+        comm.close()
+    meet_outside_mpicoll()
+    if comm.rank == 0:
+        for tag in (2, 0, 1):
+            assert np.array_equal(comm.recv(CULPRIT, tag=tag), SMALL + tag)
+    if comm.rank != CULPRIT:
+        other = 2 - comm.rank
+        assert comm.sendrecv(comm.rank, other, other) == other
+        meet_outside_mpicoll()
+        with raises(PeerError, "left the ring"):
+            comm.recv(CULPRIT)
+    else:
+        meet_outside_mpicoll()
+
+
+@scenario
+def a_rank_stalls(comm):
+    def check(name, ring):
+        ring.timeout = 0.5
+        with raises(CollectiveTimeoutError, "no progress for 0.5 s", "outside mpicoll") as caught:
+            WAITS[name](ring)
+        text = str(caught.error)
+        assert BLAMED.search(text) and "allreduce(float32 (1048576,), op='sum')" in text, text
+        is_broken(ring, CollectiveTimeoutError)
+
+    in_every_wait(comm, list, check)
+    still_works(comm)
+
+
+@scenario
+def a_late_rank_learns_that_the_others_gave_up(comm):
+    warm_up(comm)
+    if comm.rank != CULPRIT:
+        comm.timeout = 0.1
+        with raises(CollectiveTimeoutError):
+            comm.allreduce(x := LARGE.copy(), out=x)
+        x[:] = -1
+    meet_outside_mpicoll()
+    with raises(MpicollError, "is broken", "no progress for 0.1 s"):
+        comm.allreduce(LARGE)
+
+
+@scenario
+def a_late_rank_never_gets_what_a_sender_wrote_after_giving_up(comm):
+    def as_message(ring, x):
+        ring.send(x, CULPRIT) if ring.rank == 0 else ring.recv(0, out=x)
+
+    def as_a_backend_does(ring, x):
+        ring._engine.group.transfer(*([(CULPRIT, x)], []) if ring.rank == 0 else ([], [(0, x)]))
+
+    for move in (as_message, as_a_backend_does):
+        with comm.dup() as ring:
+            x = LARGE.copy()
+            meet_outside_mpicoll()
+            if comm.rank == 0:
+                ring.timeout = 0.1
+                with suppress(CollectiveTimeoutError):  # Not where MPI takes a copy.
+                    move(ring, x)
+                x[:] = -1
+            meet_outside_mpicoll()
+            try:
+                if comm.rank == CULPRIT:
+                    with suppress(CollectiveTimeoutError):
+                        move(ring, x)
+                        assert np.array_equal(x, LARGE)
+            finally:
+                meet_outside_mpicoll()
+
+
+@scenario
+def queued_calls_end_after_ctrl_c_has_ended_the_first(comm):
+    def interrupt():
+        time.sleep(0.05)  # For the stream's thread to find the turn taken, and sleep again.
+        raise KeyboardInterrupt
+
+    for _ in range(3):
+        with comm.subgroup([comm.rank]) as ring:
+            first, second = ring.enqueue(interrupt), ring.barrier(async_op=True)
+            with raises(KeyboardInterrupt | MpicollError):
+                first.wait()
+            with raises(MpicollError, "is broken"):
+                mpicoll.wait_any([second], 10).wait()
+
+
+@scenario
+def a_close_that_was_refused_can_be_repeated(comm):
+    with raises(MpicollError, "cannot be closed"):
+        comm.enqueue(comm.close).wait()
+    still_works(mpicoll.get_comm(comm.ring_id))
+    comm.close()
+    with raises(MpicollError, "is closed"):
+        comm.barrier()
+
+
+@scenario
+def a_slow_callback_does_not_put_off_the_timeout(comm):
+    with comm.dup(timeout=None) as ring, comm.dup(timeout=None) as other:
+        if comm.rank == 0:
+            ring.timeout, other.timeout = 0.01, 1
+            works = [each.recv(CULPRIT, async_op=True) for each in (ring, other)]
+            works[0].add_done_callback(lambda _: time.sleep(0.3))
+            ended = threading.Event()
+            works[1].add_done_callback(lambda _: ended.set())
+            in_time = ended.wait(10)
+            for work in works:
+                with raises(CollectiveTimeoutError):
+                    work.wait()
+        meet_outside_mpicoll()
+        assert comm.rank != 0 or in_time
+
+
+@scenario
+def ranks_wait_on_different_rings(comm):
+    with comm.dup() as other:
+        if comm.rank == 0:
+            comm.timeout = 1
+            with raises(CollectiveTimeoutError) as caught:
+                comm.barrier()
+            other.send(1, 2, tag=7)
+            other.barrier()
+            for place in (f"(in barrier() on ring {other.ring_id})", "recv(peer=0, tag=7)"):
+                assert place in str(caught.error), caught.error
+        else:
+            if comm.rank == 2:
+                other.recv(0, tag=7)
+            other.barrier()
+
+
+@scenario
+def a_long_wait_is_reported_once_and_goes_on(comm):
+    for name in ("barrier", "async recv"):
+        lines = []
+        with patch.multiple(watchdog, REPORT_AFTER=0.1, say=lines.append):
+            meet_outside_mpicoll()
+            if comm.rank == CULPRIT:
+                time.sleep(1.5)
+                comm.barrier() if name == "barrier" else [comm.send(1, r) for r in (0, 2)]
+                continue
+            WAITS[name](comm)
+        assert len(lines) == 1 and BLAMED.search(lines[0]), lines
+        assert f"rank {comm.rank} on {comm.hosts[0]} has been in" in lines[0]
+
+
+@scenario
+def ctrl_c_ends_every_wait(comm):
+    sent = []
+
+    def interrupt():
+        sent.append(time.monotonic())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    for name, wait in WAITS.items():
+        warm_up(ring := comm.dup())
+        meet_outside_mpicoll()
+        try:
+            if comm.rank == 0:
+                with raises(KeyboardInterrupt), ring:
+                    threading.Timer(0.05, interrupt).start()
+                    wait(ring)
+                assert time.monotonic() - sent[-1] < 1, name
+        finally:
+            meet_outside_mpicoll()
+            ring.close()
+
+
+@scenario
+def failed_calls_do_not_hide_the_exception_that_leaves_a_with_block(comm):
+    with raises(KeyboardInterrupt) as caught, comm.dup() as ring:
+        work = ring.allreduce(SMALL, "total", async_op=True)
+        mpicoll.wait_any([work])
+        raise KeyboardInterrupt
+    assert "unknown op 'total'" in caught.error.__notes__[0]
+
+
+@scenario
+def an_exception_in_mid_call_breaks_the_ring_on_all(comm):
+    def alarm(*_):
+        raise MemoryError("in mid-call")
+
+    warm_up(comm)
+    signal.signal(signal.SIGALRM, alarm)
+    if comm.rank == 0:
+        with raises(MemoryError):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            comm.allreduce(x := LARGE.copy(), out=x)
+        x[:] = -1
+    meet_outside_mpicoll()
+    if comm.rank != 0:
+        with raises(PeerError, "rank 0 on", "MemoryError: in mid-call"):
+            comm.allreduce(LARGE)
+    is_broken(comm)
+
+
+@scenario
+def a_waiting_rank_leaves_its_core_alone(comm):
+    def measure():
+        time.sleep(1)
+        before = time.process_time(), time.monotonic()
+        time.sleep(0.7)
+        return (time.process_time() - before[0]) / (time.monotonic() - before[1])
+
+    for names in (("barrier", "large allreduce"), ("send", "async recv")):
+        with comm.dup() as ring, ThreadPoolExecutor() as pool:
+            warm_up(ring)
+            if comm.rank == CULPRIT:
+                time.sleep(1.8)
+                continue
+            share = pool.submit(measure)
+            with raises(PeerError):
+                WAITS[names[comm.rank // 2]](ring)
+        assert share.result() < 0.05, (names[comm.rank // 2], share.result())
