@@ -31,6 +31,7 @@ class Aborts(Trapped):
         from mpi4py import MPI
 
         MPI.COMM_WORLD.Abort(7)
+        signal.pause()  # MPICH returns, and its launcher kills the rank a moment later.
 
 
 class Hangs(Trapped):
