@@ -18,9 +18,14 @@ SENT: Any = Ellipsis
 
 def in_place_offset(call: Call, rank: int) -> int | None:
     """Bytes from `x` to `out` when the call runs in place, if it can."""
-    if call.collective is ALLTOALLV:
+    if call.collective is ALLTOALLV and not swaps_blocks(call):
         return None
     return int(call.sends[rank].start - call.receives[rank].start) * call.dtype.itemsize
+
+
+def swaps_blocks(call: Call) -> bool:
+    """Whether, in place, each block that this rank receives lands on the one that it sends."""
+    return call.collective.splits and call.collective.joins and call.sends == call.receives
 
 
 def _miss(*arguments: Any) -> Any:

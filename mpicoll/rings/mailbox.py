@@ -137,9 +137,13 @@ class Mailbox:
             if self._shut:
                 pass  # Whoever waits for it learns why.
             elif peer == self._rank:
-                arrival = _Arrival(peer, envelope)
-                arrival.payload, arrival.done, send.done = payload.copy(), True, True
-                self._admit(arrival)
+                self._admit(arrival := _Arrival(peer, envelope))
+                receive = arrival.receive
+                has_place = receive is not None and receive.payload is not None
+                arrival.payload = payload if has_place else payload.copy()
+                arrival.done = send.done = True
+                if receive is not None:
+                    self._deliver(arrival, receive)
             else:
                 send.transfer = self.routes[peer].post(peer, envelope, payload)
                 self._outgoing.setdefault(peer, deque()).append(send)

@@ -69,6 +69,18 @@ def test_out_overlaps_x(comm, name, scale):
         assert_same(found, result, seed)
 
 
+@pytest.mark.parametrize("scale", [4, 9000, 60000])
+def test_alltoallv_in_place(comm, scale):
+    for seed in range(8):
+        counts = np.random.default_rng(seed // 2).integers(0, scale, (comm.size, comm.size))
+        counts = (counts + counts.T).tolist()
+        inputs = [values((sum(each), 3), "f4", rank, seed) for rank, each in enumerate(counts)]
+        x = inputs[comm.rank].copy()
+        out = np.zeros_like(x) if seed % 4 == comm.rank + 1 else x
+        found = comm.alltoallv(x, counts[comm.rank], out=out)
+        assert_same(found, result_of(comm, "alltoallv", inputs, counts), seed)
+
+
 @pytest.mark.parametrize("name", UNEVEN)
 def test_a_bad_out_is_refused_after_the_counts_are_known(comm, name):
     for seed in range(8):

@@ -9,10 +9,9 @@ LIMIT = 64 << 20
 
 
 @pytest.mark.slow
+@pytest.mark.ranks(1, 2, 3)
 @pytest.mark.parametrize("dtype", ["f2", "c8"])
 def test_the_reference_keeps_to_its_working_memory(world, dtype):
-    if world.size > 3:
-        pytest.skip("three ranks show it")
     rank, size = world.rank, world.size
     x = np.zeros((2, size, 40_000_000 // (size * np.dtype(dtype).itemsize)), dtype)
     flat, rows = x.reshape(-1), x.size // size

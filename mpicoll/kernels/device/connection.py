@@ -11,11 +11,12 @@ import numpy as np
 
 from ... import dtypes
 from ...backend import Call
-from ...collectives import ALLTOALL, BROADCAST, REDUCE
+from ...collectives import BROADCAST, REDUCE
 from ...dtypes import DType
 from ...errors import UnavailableError
 from ...rings.group import RingGroup
 from ...rings.waiting import Backoff
+from ..channel import swaps_blocks
 from ..reference.numerics import fold
 from .array import DeviceArray
 from .binding import OPERATIONS, Binding, VendorError
@@ -95,7 +96,7 @@ class Connection:
         """Queue a collective that only moves data. It moves bytes, so it takes any dtype."""
         binding, collective, rank = self._binding, call.collective, self._group.rank
         native = collective.name in self.operations
-        if collective is ALLTOALL or (native and collective.name not in binding.in_place):
+        if swaps_blocks(call) or (native and collective.name not in binding.in_place):
             x = _apart(x, out, memory)
         if not native:
             sends = [] if x is None else [(r, x[part]) for r, part in enumerate(call.sends)]

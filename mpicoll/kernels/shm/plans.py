@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import dtypes
 from ...backend import NOTHING, Call
-from ...collectives import ALLREDUCE, ALLTOALL, Collective
+from ...collectives import ALLREDUCE, ALLTOALL, ALLTOALLV, Collective
 from . import kernel_names, library
 from .records import (
     BOARD,
@@ -95,7 +95,10 @@ class Plans:
         plan, collective = Plan.from_buffer(words.data), call.collective
         plan.parts = ctypes.addressof(plan) + ctypes.sizeof(plan)
         plan.signature, plan.root, plan.block = call.signature, call.root, call.block * itemsize
-        plan.to_root, plan.overwrites = collective.to_root, collective in (ALLREDUCE, ALLTOALL)
+        plan.to_root, plan.overwrites = (
+            collective.to_root,
+            collective in (ALLREDUCE, ALLTOALL, ALLTOALLV),
+        )
         if self._size == 1:
             plan.chunk = max(plan.block, 1)
             return words

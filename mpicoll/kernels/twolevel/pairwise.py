@@ -1,7 +1,7 @@
 """Large moves in which each part has one receiver, so that a host has nothing to combine."""
 
 from ...backend import Call
-from ...collectives import ALLTOALL
+from ..channel import swaps_blocks
 from ..shm.programs import IN_OUT, IN_X
 from .routes import Placement
 from .writer import Buffer, Extent, Spot, Writer
@@ -26,9 +26,10 @@ def write(writer: Writer, placement: Placement, call: Call, width: int) -> None:
     others = [(rank + step) % size for step in range(1, size)]
     remote = [peer for peer in others if peer not in seats]
     local = [peer for peer in others if peer in seats]
+    may_be_in_place = swaps_blocks(call)
     for peer in remote:
         source, extent = locate(IN_X, call.sends[peer])
-        if call.collective is ALLTOALL:
+        if may_be_in_place:
             # In place, the peer's part is about to land on this one.
             writer.copy(source, source := writer.private(extent.width), extent, 1)
         writer.send(peer, source, extent, 1)

@@ -104,16 +104,26 @@ def _hear_counts(host: Host, via: int, lesson: RowLesson, longest: int, tally: i
 
 
 @compiled
+def _is_in_place(host: Host, lesson: RowLesson, x: int, out: int) -> bool:
+    if lesson.splits == 0:
+        return x - out == as_part(host.parts + host.rank * PART_BYTES).receive_start
+    for peer in range(host.size):
+        part = as_part(host.parts + peer * PART_BYTES)
+        if part.send_bytes != part.receive_bytes:
+            return False
+    return x == out
+
+
+@compiled
 def _move_rows(host: Host, lesson: RowLesson, given: int, out: int, total: int) -> int:
     place = x = 0
     if lesson.make == 0 or out == host.none or length_of(out) == total:
         _set_item(lesson.shape, 0, from_integer(total))
         place = place_for(host, out, lesson.make)
     if place != 0:
-        own = as_part(host.parts + host.rank * PART_BYTES)
         source, target = start_of(host, given), start_of(host, place)
         x_bytes = 0 if source == 0 else length_of(given) * lesson.row_bytes
-        in_place = lesson.splits == 0 and source - target == own.receive_start
+        in_place = _is_in_place(host, lesson, source, target)
         if in_place or are_apart(source, x_bytes, target, total * lesson.row_bytes):
             x = give(given)
         else:
