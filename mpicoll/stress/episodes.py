@@ -12,7 +12,8 @@ from ..streams import wait_any
 
 Outcome = tuple[Any, Any]
 _TAGS = (1, 2, 3)
-"""Drills use tag 0."""
+_RACE_TAG = 4
+"""Drills use tag 0. Episodes share none, since a probe could see a quick rank's next message."""
 
 
 def _note(rank: int, step: int) -> tuple[int, int, bytes]:
@@ -46,9 +47,9 @@ def tags_out_of_order(comm: Communicator, step: int) -> Outcome:
 
 def first_come_first_served(comm: Communicator, step: int) -> Outcome:
     ranks = range(comm.size)
-    waiting = {comm.recv(rank, tag=_TAGS[0], async_op=True): rank for rank in ranks}
+    waiting = {comm.recv(rank, tag=_RACE_TAG, async_op=True): rank for rank in ranks}
     for rank in ranks:
-        comm.send(np.array([comm.rank, rank, step]), rank, tag=_TAGS[0])
+        comm.send(np.array([comm.rank, rank, step]), rank, tag=_RACE_TAG)
     found = {}
     while waiting:
         work = wait_any(waiting)

@@ -1,0 +1,24 @@
+"""The stress test's own expectations hold however far one rank runs ahead."""
+
+import time
+
+import pytest
+
+from mpicoll.stress import episodes
+
+
+@pytest.mark.ranks(3)
+def test_a_quick_ranks_next_episode_is_not_taken_for_this_one(comm):
+    # Rank 1 is in the second episode before rank 2, whom rank 0 waits for, is done with the first.
+    class Lagging:
+        def __getattr__(self, name):
+            return getattr(comm, name)
+
+        def send_object(self, *arguments, **options):
+            if comm.rank == 2:
+                time.sleep(0.1)
+            comm.send_object(*arguments, **options)
+
+    outcomes = [episodes.tags_out_of_order(Lagging(), 1), episodes.first_come_first_served(comm, 2)]
+    for found, expected in outcomes:
+        assert found == expected
