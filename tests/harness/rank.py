@@ -7,6 +7,7 @@ remaining tests. Outcomes go to files, not over MPI, which may be the very thing
 import faulthandler
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -38,7 +39,9 @@ class Rank:
 
     def pytest_runtest_logstart(self):
         self.outcome, self.text = "passed", ""
-        faulthandler.dump_traceback_later(self.hang_seconds, exit=True, file=self.stacks)
+        faulthandler.dump_traceback_later(self.hang_seconds, file=self.stacks)
+        # The alarm ends the rank, and so the job, once the others have written their stacks too.
+        signal.setitimer(signal.ITIMER_REAL, self.hang_seconds + GRACE_SECONDS)
 
     def pytest_runtest_logreport(self, report):
         if report.failed:
@@ -50,6 +53,7 @@ class Rank:
 
     def pytest_runtest_logfinish(self, nodeid):
         faulthandler.cancel_dump_traceback_later()
+        signal.setitimer(signal.ITIMER_REAL, 0)
         self.record(nodeid, self.outcome, self.text)
 
     def record(self, nodeid, outcome, text):
