@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from .. import arrays, dtypes
+from .. import arrays
 from ..arrays import CPU, Operand
-from ..backend import NOTHING, Call
+from ..backend import Call
 from ..collectives import ALLTOALL, ALLTOALLV, BARRIER, SCATTERV, Collective
 from ..errors import MismatchError, PeerError, UnavailableError
-from ..kernels.channel import MISS
+from ..kernels.channel import MISS, barrier_call
 from ..kernels.registry import Backends
 from ..rings import state
 from ..rings.group import RingGroup
@@ -28,7 +28,6 @@ from .requests import Options, Request, sign
 if TYPE_CHECKING:
     from .device.collectives import DeviceCollectives
 
-_NO_PLAN = 0
 _INT64 = np.dtype(np.int64)
 _BARRIER = Request(BARRIER.name)
 _BARRIER_SIGNATURE = sign(_BARRIER.essence())
@@ -48,8 +47,7 @@ class Engine:
         self.channel = self.backends.channel
         self.shortcuts = self.channel.shortcuts
         self.repertoire = Repertoire(self.ring, self.backends)
-        nothing = (NOTHING,) * group.size
-        self._barrier = Call(BARRIER, dtypes.BOOL, None, 0, nothing, nothing, 0, _BARRIER_SIGNATURE)
+        self._barrier = barrier_call(group.size, _BARRIER_SIGNATURE)
         self._devices: DeviceCollectives | None = None
         self._ordinals: dict[str, tuple[int | None, ...]] = {}
         """By device type, the device that each rank used last."""
@@ -141,7 +139,7 @@ class Engine:
             if ordinal is not None:
                 request = request._replace(ordinal=ordinal)
             if plan is None:
-                self._agree(_NO_PLAN, request)
+                self._agree(state.NO_PLAN, request)
             plan = self._negotiate(collective, request, options, target)
             if (result := self._attempt(plan, source, target, model, options)) is MISS:
                 self._compare(request)  # Raises: only a rank whose `out` does not fit gives up now.
@@ -260,7 +258,7 @@ class Engine:
 
     def _reject(self, name: str, error: Exception) -> NoReturn:
         request = Request(name, error=f"{type(error).__name__}: {error}")
-        self._agree(_NO_PLAN, request)
+        self._agree(state.NO_PLAN, request)
         self.group.allgather_object(tuple(request))
         if type(error) in (TypeError, ValueError) and not str(error).startswith(name):
             error.args = (f"{name}: {error}",)

@@ -5,15 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backend import Backend, Call, Support
-from ..collectives import ALLTOALLV, Collective, Shape
-from ..dtypes import DType
+from ..backend import NOTHING, Backend, Call, Support
+from ..collectives import ALLTOALLV, BARRIER, Collective, Shape
+from ..dtypes import BOOL, DType
 from ..rings.group import RingGroup
 
 MISS: Any = NotImplemented
 """What a replay returns for a call that it does not know."""
 SENT: Any = Ellipsis
 """What an exchange returns that has sent its message and left the receiving to the caller."""
+
+
+def barrier_call(size: int, signature: int = 0) -> Call:
+    """The call in which `size` ranks meet and move nothing."""
+    nothing = (NOTHING,) * size
+    return Call(BARRIER, BOOL, None, 0, nothing, nothing, 0, signature)
 
 
 def in_place_offset(call: Call, rank: int) -> int | None:

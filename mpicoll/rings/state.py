@@ -16,3 +16,6 @@ HISTORY = 6
 """The signatures of the last few of them, indexed by CALLS modulo HISTORY_LENGTH."""
 HISTORY_LENGTH = 8
 WORDS = HISTORY + HISTORY_LENGTH
+
+NO_PLAN = 0
+"""The signature of a rank that proposes nothing, and so has all ranks compare their requests."""

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ...backend import NOTHING, Call
-from ...collectives import BARRIER, Shape
-from ...dtypes import BOOL, DType
+from ...backend import Call
+from ...collectives import Shape
+from ...dtypes import DType
 from ...errors import MpicollError, UnavailableError
 from ...rings.group import RingGroup
-from ..channel import Channel
+from ..channel import Channel, barrier_call
 from . import library, mapping, regions
 from .geometry import whole_pages
 from .link import PipeLink
@@ -40,8 +40,7 @@ class SharedMemory(Channel):
         super().__init__(group)
         self._segment, self._plans = self._set_up(group)
         self._attempt = self._segment.bind("attempt")
-        nothing = (NOTHING,) * group.size
-        self._meeting = self._plans.get(Call(BARRIER, BOOL, None, 0, nothing, nothing, 0, 0))
+        self._meeting = self._plans.get(barrier_call(group.size))
         self.shortcuts = CompiledShortcuts(self._segment, self._plans)
 
     def _set_up(self, group: RingGroup) -> tuple[Segment, Plans]:

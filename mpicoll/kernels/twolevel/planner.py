@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from functools import cache
 
-from ...backend import NOTHING, Call
-from ...collectives import BARRIER
-from ...dtypes import BOOL
+from ...backend import Call
+from ..channel import barrier_call
 from ..shm.records import LINE
 from . import large, pairwise, small
 from .chunks import Cut
@@ -39,8 +38,7 @@ class Planner:
         self.placement = placement
         self.by_rank = Routes(placement, placement.by_rank())
         self.by_host = Routes(placement, placement.by_host())
-        nothing = (NOTHING,) * placement.size
-        self.barrier = Call(BARRIER, BOOL, None, 0, nothing, nothing, 0, 0)
+        self.barrier = barrier_call(placement.size)
         # Between two hosts, a small call sends no more bytes than a large one would.
         self.capacity = bound(_SMALL_BYTES * (2 if len(placement.hosts) <= 2 else 1))
         self._most_nodes: dict[Routes, int] = {}

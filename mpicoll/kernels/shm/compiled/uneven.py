@@ -4,6 +4,7 @@ The counts travel with the signature. Each rank then fills in a plan for itself,
 for the size of the longest part.
 """
 
+from ....rings.state import NO_PLAN
 from ..records import HEADER, LANE, Host, RowLesson
 from .language import compiled, external, view_as
 from .lessons import answer_of, are_apart, enter, failure
@@ -24,7 +25,6 @@ from .python_api import (
 from .steps import AGREED, PART_BYTES, as_part, as_plan, inbox, meet, outbox
 from .waiting import as_frame, begin_collective, hold_gil, new_frame
 
-_NO_PLAN = 0
 _ROWS, _LONGEST = range(2)
 
 _size_of = external("PySequence_Size", 1)
@@ -131,7 +131,7 @@ def _move_rows(host: Host, lesson: RowLesson, given: int, out: int, total: int) 
     if x == 0:
         # The peers are about to run the call. This brings them along to the full path.
         clear_error()
-        answer = failure(host, _meet_briefly(host, _NO_PLAN))
+        answer = failure(host, _meet_briefly(host, NO_PLAN))
     else:
         power = 0
         while 1 << power < lesson.block:
