@@ -46,11 +46,11 @@ class Case(NamedTuple):
             assert_close(result, expected)
 
 
-def assert_close(result, expected):
+def assert_close(result, expected, half_atol=1e-7):
     """Equal but for rounding: one step of a half type, a few of the others."""
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
     rtol = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1e-5, "float64": 1e-13}[str(result.dtype)]
-    atol = 5e-7 if result.itemsize == 2 else rtol / 10
+    atol = half_atol if result.itemsize == 2 else rtol / 10
     np.testing.assert_allclose(result.astype(float), expected.astype(float), rtol, atol)
 
 

@@ -23,7 +23,8 @@ def check(ring, logits, label, widths, ignore_index=-100):
         grad = ops.c_softmax_with_cross_entropy_grad(softmax, label, loss_grad, **attrs)
     whole, expected_loss = softmax_and_loss(logits, label, ignore_index)
     assert_close(softmax, whole[..., mine].astype(logits.dtype))
-    assert_close(loss, expected_loss.astype(logits.dtype))
+    # A loss near 0 is the logarithm of a float32 sum near 1, whose steps are 1.2e-7.
+    assert_close(loss, expected_loss.astype(logits.dtype), half_atol=5e-7)
     assert len(set(ring.allgather_object(loss.tobytes()))) == 1
     whole[..., mine] = softmax
     expected_grad = logits_grad(whole, label, loss_grad, ignore_index)
