@@ -238,8 +238,7 @@ class Stream:
         try:
             self._run_queue(work)
         except BaseException as error:
-            self.ring.fail(error)
-            raise
+            self.ring.give_up(error)
         finally:
             if self._queue:  # The worker may have found the turn taken.
                 self._worker.wake()
@@ -302,8 +301,7 @@ class Stream:
             f"{self.ring.ring_id} at once; let them take turns, or give each its own ring from "
             "comm.dup()"
         )
-        self.ring.fail(error)
-        raise error
+        self.ring.give_up(error)
 
     def _call_within(self, function: Callable[..., T], *arguments: Any) -> T:
         if self._in_collective:

@@ -95,8 +95,7 @@ class Engine:
         except _InStep as signal:
             error = signal.args[0]
         except BaseException as failure:
-            self.ring.fail(failure)
-            raise
+            self.ring.give_up(failure)
         try:
             raise error
         finally:

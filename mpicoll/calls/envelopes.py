@@ -71,8 +71,7 @@ class Post:
         try:
             return self.ring.mailbox.send(peer, envelope, payload)
         except BaseException as error:
-            self.ring.fail(error)
-            raise
+            self.ring.give_up(error)
 
     def send_array(self, peer: int, tag: int, sent: Operand) -> Pending:
         data = sent.memory.to_host(sent.data)

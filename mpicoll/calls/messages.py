@@ -61,8 +61,7 @@ class Exchange:
             while self._waits and (wait := self.advance()) is not None:
                 wait.pause()
         except BaseException as error:
-            self.stream.ring.fail(error)
-            raise
+            self.stream.ring.give_up(error)
         return self.result()
 
 

@@ -66,7 +66,7 @@ class RingGroup:
         except BaseException as error:
             abandoned.append(requests)
             if isinstance(error, self.ring.family.MPI.Exception):
-                raise self.ring.explain(error) from error
+                self.ring.give_up(error)
             raise
 
     @uses_mpi

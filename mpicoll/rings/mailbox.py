@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, MutableSequence
+from itertools import repeat
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -272,7 +273,12 @@ class Mailbox:
 
 def _step(pending: Pending) -> bool:
     assert pending.transfer is not None
-    moved = next(pending.transfer, None)
+    try:
+        moved = next(pending.transfer, None)
+    except BaseException:
+        # Until the ring is broken, another thread would take the ended generator for success.
+        pending.transfer = repeat(False)
+        raise
     if moved is None:
         pending.finish()
     return moved is not False

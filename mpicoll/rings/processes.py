@@ -6,7 +6,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-_STATE, _START_TIME = 0, 19
+_FLAGS, _START_TIME = 6, 19
+_EXITING = 0x4
+"""Linux's PF_EXITING. It is set before the memory is freed, which can take seconds, and stays."""
 _FRESH_FOR = 0.1
 
 
@@ -41,8 +43,9 @@ def _has_died(pid: int, started: bytes, moment: float) -> bool:
         return True
     except PermissionError:
         return False
-    status = _status(pid)
-    return status is not None and (status[_STATE] in b"ZX" or status[_START_TIME] != started)
+    if (status := _status(pid)) is None:
+        return False
+    return bool(int(status[_FLAGS]) & _EXITING) or status[_START_TIME] != started
 
 
 def identify() -> Process:

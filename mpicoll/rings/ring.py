@@ -4,7 +4,7 @@ import time
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from ..errors import CollectiveTimeoutError, MpicollError, PeerError, name_ranks
 from ..settings import Settings
@@ -14,6 +14,8 @@ from .mailbox import Mailbox
 from .pace import Pace
 
 _FEW_RINGS = 16
+_CAUSE_TIME, _CAUSE_POLL = 1.0, 0.01
+"""MPI can fail before a death shows in /proc, or before the dead rank's host has told of it."""
 _LEFT, _BROKE, _ASK, _ANSWER = range(4)
 
 listening: dict[Family, dict[int, "Ring"]] = {}
@@ -95,12 +97,19 @@ class Ring:
             self.fail(MpicollError("an exception ended a call midway"))
         return self._failure is not None
 
+    @property
+    def peers_failure(self) -> str | None:
+        """Why the ring is broken, if that was not this rank's doing."""
+        if self._failure is None or self._failure[1].startswith(self.name(self.rank)):
+            return None
+        return self._failure[1]
+
     def check(self) -> None:
         """Raise unless calls can be made."""
         if self.broken and self._failure is not None:
             kind, reason = self._failure
             self.reported = True
-            if kind is CollectiveTimeoutError and not reason.startswith(self.name(self.rank)):
+            if kind is CollectiveTimeoutError and self.peers_failure:
                 reason += f". The last collectives of this rank: {'; '.join(self.last_calls())}"
             raise kind(f"ring {self.ring_id} is broken: {reason}")
         if self.closed:
@@ -131,10 +140,29 @@ class Ring:
         processes, members = self.family.processes, self.members
         return [r for r in ranks if r not in self.left and processes[members[r].rank].has_died()]
 
+    def give_up(self, error: BaseException) -> NoReturn:
+        """`fail`, and raise `error`, or a PeerError in the place of one of MPI's own."""
+        if isinstance(error, self.family.MPI.Exception):
+            self.fail(explained := self.explain(error))
+            raise explained from error
+        self.fail(error)
+        raise error
+
     def explain(self, error: Exception) -> PeerError:
         """What to raise for MPI's own `error`, which mostly means that a rank is gone."""
-        found = f"{self.name(*dead)} died" if (dead := self.dead(self.others)) else None
-        return PeerError(f"ring {self.ring_id}: {found or 'MPI failed'} (MPI said: {error})")
+        deadline = time.monotonic() + _CAUSE_TIME
+        while not (cause := self._find_cause()) and time.monotonic() < deadline:
+            time.sleep(_CAUSE_POLL)
+        return PeerError(f"ring {self.ring_id}: {cause or 'MPI failed'} (MPI said: {error})")
+
+    def _find_cause(self) -> str | None:
+        # MPI moves all transfers in any call, and so may report the trouble of another ring.
+        for ring in (self, *listening_rings()):
+            if dead := ring.dead(ring.others):
+                return f"{ring.name(*dead)} died" + f" in ring {ring.ring_id}" * (ring is not self)
+        with suppress(self.family.MPI.Exception):
+            hear_notices(self.family, f"a failed transfer on ring {self.ring_id}")
+        return self.peers_failure
 
     def disable(self, kind: type[MpicollError], reason: str) -> None:
         """Make every further call raise, here only."""
@@ -249,9 +277,11 @@ def _serve(activity: object) -> bool:
     for ring in rings if is_round else [ring for ring in rings if ring.state[state.MAIL]]:
         try:
             moved |= ring.mailbox.progress(True)
+        except ring.family.MPI.Exception as error:
+            # That ring's calls raise it. The caller may be waiting on a ring that is sound.
+            ring.fail(ring.explain(error))
         except BaseException as error:
-            ring.fail(error)
-            raise
+            ring.give_up(error)
     if began is not None and not moved:
         _rounds.end(began)
     return moved

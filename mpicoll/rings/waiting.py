@@ -97,8 +97,7 @@ class Wait(Backoff):
         try:
             self.idle(self)
         except BaseException as error:
-            self.ring.fail(error)
-            raise
+            self.ring.give_up(error)
         self.check()
 
     def check(self) -> None:
@@ -118,8 +117,7 @@ class Wait(Backoff):
                 self._check_alive()
             self._check_time(now)
         except BaseException as error:
-            self.ring.fail(error)
-            raise
+            self.ring.give_up(error)
 
     def _gone(self) -> list[int]:
         calls = self.ring.state[state.CALLS]
@@ -196,12 +194,8 @@ class MessageWait(Wait):
                     break
                 self._steps = steps
                 self.restart()
-        except self.ring.family.MPI.Exception as error:
-            self.ring.fail(explained := self.ring.explain(error))
-            raise explained from error
         except BaseException as error:
-            self.ring.fail(error)
-            raise
+            self.ring.give_up(error)
         return pending.done
 
     def _gone(self) -> list[int]:

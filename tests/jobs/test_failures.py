@@ -115,6 +115,13 @@ def test_a_rank_is_killed(backend, launcher):
     assert "AssertionError" not in job.stderr
 
 
+@pytest.mark.parametrize("meanwhile", ["recv", "another ring", *slowly("async")])
+def test_an_error_of_mpi_names_the_dying_rank_and_spares_other_rings(meanwhile):
+    job = end(3, "dies_with_a_message_under_way", meanwhile, backend="reference", within=5)
+    assert len(re.findall(r"caught PeerError: .*rank 1 on \S+ died", job.stdout)) == 2, job.output
+    assert job.stdout.count("the survivors are 2") == 2, job.output
+
+
 @on_both
 def test_a_rank_is_stopped(backend):
     job = end(4, "is_signalled", "SIGSTOP", backend=backend, within=10)

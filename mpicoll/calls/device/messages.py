@@ -82,8 +82,7 @@ class Rendezvous:
             if self._outgoing is not None or self._incoming is not None:
                 self._queue(receive, target, place)
         except BaseException as error:
-            self._post.ring.fail(error)
-            raise
+            self._post.ring.give_up(error)
         finally:
             if self._connection is not None:
                 self._timeline.turn.release()

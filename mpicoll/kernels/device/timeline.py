@@ -153,7 +153,7 @@ class Timeline:
             return
         if ring.family.threaded:  # The program may be waiting in its framework, and hear nothing.
             hear_notices(ring.family, f"{what} on the device")
-        if (reason := self._peers_failure()) is not None:
+        if (reason := ring.peers_failure) is not None:
             raise PeerError(f"{what}: while the device was waiting, {reason}")
         if dead := ring.dead(ring.others):
             raise PeerError(f"{what}: {ring.name(*dead)} died while the device was waiting for it")
@@ -166,13 +166,6 @@ class Timeline:
                 "device or network has stalled. If the job is only slow, raise comm.timeout or "
                 "MPICOLL_TIMEOUT"
             )
-
-    def _peers_failure(self) -> str | None:
-        """Why the ring is broken, if that was not this rank's doing."""
-        ring = self.ring
-        if ring._failure is None or ring._failure[1].startswith(ring.name(ring.rank)):
-            return None
-        return ring._failure[1]
 
     def _oldest(self) -> object:
         with self._lock:
@@ -188,7 +181,7 @@ class Timeline:
                 self._progressed = time.monotonic()
 
     def _break(self, error: MpicollError) -> None:
-        self._told = self.ring.broken and self._peers_failure() is None
+        self._told = self.ring.broken and self.ring.peers_failure is None
         say(f"{type(error).__name__}: {error}")
         if self.ring.family.threaded:
             self.ring.fail(error)

@@ -136,7 +136,6 @@ class Segment:
                 calm = time.monotonic()
             elif time.monotonic() - calm > _NOTICE_SECONDS:
                 who = ring.name(ranks[deserter.value - 1])
-                ring.fail(error := PeerError(f"{wait}: an exception took {who} out of a call"))
-                raise error
+                ring.give_up(PeerError(f"{wait}: an exception took {who} out of a call"))
 
         return linger

@@ -49,6 +49,4 @@ class Connection:
         return bool(self.record.done)
 
     def _complain(self) -> NoReturn:
-        error = self._ring.family.MPI.Exception(self.record.error)
-        self._ring.fail(explained := self._ring.explain(error))
-        raise explained from error
+        self._ring.give_up(self._ring.family.MPI.Exception(self.record.error))

@@ -1,17 +1,28 @@
 """Ways for a job to end: `python -m tests.jobs.faults.endings NAME [ARGUMENT]`."""
 
 import atexit
+import mmap
 import os
 import signal
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 
 import mpicoll
-from tests.jobs.faults.waits import CULPRIT, LARGE, SMALL, hide_from_launcher, say, warm_up
+from tests.jobs.faults.waits import (
+    CULPRIT,
+    LARGE,
+    SMALL,
+    hide_from_launcher,
+    meet_outside_mpicoll,
+    say,
+    warm_up,
+)
 
 RANK = int(os.getenv("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
 
@@ -132,6 +143,38 @@ def is_signalled(name, launcher="sees"):
                 threading.Timer(0.02, os.kill, [os.getpid(), getattr(signal, name)]).start()
     except mpicoll.MpicollError as error:
         say(f"rank {comm.rank} caught {type(error).__name__}: {error}")
+
+
+def dies_with_a_message_under_way(meanwhile):
+    """Rank 0 has MPI read from rank 1 while the kernel is still freeing that rank's memory."""
+    hide_from_launcher()
+    comm = mpicoll.init(timeout=20)
+    survivors = comm.split(comm.rank == CULPRIT)
+    memory = Path(f"/proc/{comm.allgather_object(os.getpid())[CULPRIT]}/statm")
+    if comm.rank == CULPRIT:
+        pages = mmap.mmap(-1, 256 << 20, mmap.MAP_PRIVATE)
+        pages.madvise(mmap.MADV_NOHUGEPAGE)  # Small pages take long to free.
+        (ballast := np.frombuffer(pages, "u1")).fill(1)
+    comm.barrier()
+    meet_outside_mpicoll()
+    if comm.rank == CULPRIT:
+        time.sleep(0.2)  # Until the others have left MPI, which would take the message in.
+        comm.send(ballast[: 8 << 20], 0, async_op=True)
+        time.sleep(0.3)
+        note_the_time()
+        os.kill(os.getpid(), signal.SIGKILL)
+    with suppress(OSError):
+        while not memory.read_text().startswith("0 "):
+            time.sleep(0.0002)
+    if meanwhile == "another ring":
+        time.sleep(0.3 if comm.rank else 0)
+        survivors.barrier()
+    try:
+        comm.recv(CULPRIT, async_op=True).wait() if meanwhile == "async" else comm.recv(CULPRIT)
+    except mpicoll.MpicollError as error:
+        say(f"rank {comm.rank} caught {type(error).__name__}: {error}")
+    say("the survivors are", survivors.allreduce(1))
+    survivors.barrier()
 
 
 def stalls_before_init(starter, ending):
