@@ -191,9 +191,8 @@ def _start(ring: Ring, refusal: Exception | None = None, *, chosen: bool) -> Eng
 def _compare_settings(ring: Ring, refusal: Exception | None, rider: Any) -> list[Any]:
     """Raise on all ranks unless their settings fit. Returns each rank's `rider`."""
     # The comparison itself must not depend on a setting in which the ranks may differ.
-    settings, ring.settings = ring.settings, Settings()
-    group = RingGroup(ring, Reference)
-    ring.settings = settings
+    group = RingGroup(ring, lambda group: Reference(group, Settings()))
+    settings = ring.settings
     shared = {
         "mpicoll version": __version__,
         "backend (or MPICOLL_BACKEND)": settings.backend,

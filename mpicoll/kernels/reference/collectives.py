@@ -10,6 +10,7 @@ from ...backend import Call
 from ...collectives import BARRIER, BROADCAST
 from ...dtypes import DType
 from ...rings.group import RingGroup
+from ...settings import Settings
 from ..channel import Channel
 from .numerics import fold
 
@@ -23,9 +24,9 @@ _NO_BYTES = np.empty(0, np.uint8)
 class Reference(Channel):
     summary = "NumPy over MPI"
 
-    def __init__(self, group: RingGroup) -> None:
+    def __init__(self, group: RingGroup, settings: Settings | None = None) -> None:
         super().__init__(group)
-        chunk = group.ring.settings.chunk
+        chunk = (settings or group.ring.settings).chunk
         self._move_chunk = chunk(_MOVE_CHUNK)
         self._fold_chunk = chunk(min(_FOLD_CHUNK, _FOLD_MEMORY // group.size))
         self._others = [rank for rank in range(group.size) if rank != group.rank]
