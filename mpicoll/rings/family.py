@@ -8,6 +8,7 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..errors import MpicollError
@@ -79,8 +80,8 @@ class Family:
 
     @threads.uses_mpi
     def release_port(self, port: int) -> None:
-        """Allow reuse of `port`, to which nobody sends any more."""
-        with self.lock:
+        """Allow reuse of `port`, to which nobody sends any more, unless MPI fails to empty it."""
+        with self.lock, suppress(self.MPI.Exception):
             for purpose in (ENVELOPE, PAYLOAD):
                 while self.take(Member(self.rank, port).tag(purpose)) is not None:
                     pass
@@ -115,23 +116,28 @@ class Family:
             return self._status.source, data
 
     @threads.uses_mpi
-    def post(self, rank: int, tag: int, data: bytes) -> None:
-        """Send a small message without waiting for it to leave."""
-        with self.lock:
-            request = self.mpi.Isend(data, rank, tag)
-            if not request.Test():
+    def notify(self, member: Member, *notice: Any) -> None:
+        """Send a notice without waiting for it to leave.
+
+        MPI fails in this when a rank is gone, which the ring's own calls report.
+        """
+        data = pickle.dumps((member.port, notice))
+        with self.lock, suppress(self.MPI.Exception):
+            if not self._has_left(request := self.mpi.Isend(data, member.rank, NOTICE_TAG)):
                 self._sending.append((request, data))
 
     @threads.uses_mpi
     def flush(self) -> bool:
-        """Whether all that was posted has left."""
+        """Whether all notices have left."""
         with self.lock:
-            while self._sending and self._sending[0][0].Test():
+            while self._sending and self._has_left(self._sending[0][0]):
                 self._sending.popleft()
             return not self._sending
 
-    def notify(self, member: Member, *notice: Any) -> None:
-        self.post(member.rank, NOTICE_TAG, pickle.dumps((member.port, notice)))
+    def _has_left(self, request: Any) -> bool:
+        with suppress(self.MPI.Exception):
+            return bool(request.Test())
+        return False
 
     def notices(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """The port and content of each notice that has come."""

@@ -6,9 +6,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-_FLAGS, _START_TIME = 6, 19
+_STATE, _FLAGS, _START_TIME = 0, 6, 19
 _EXITING = 0x4
-"""Linux's PF_EXITING. It is set before the memory is freed, which can take seconds, and stays."""
+"""Linux's PF_EXITING. It is set before the memory is freed, which can take seconds."""
 _FRESH_FOR = 0.1
 
 
@@ -45,7 +45,8 @@ def _has_died(pid: int, started: bytes, moment: float) -> bool:
         return False
     if (status := _status(pid)) is None:
         return False
-    return bool(int(status[_FLAGS]) & _EXITING) or status[_START_TIME] != started
+    ending = bool(int(status[_FLAGS]) & _EXITING)
+    return ending or status[_STATE] in b"ZX" or status[_START_TIME] != started
 
 
 def identify() -> Process:

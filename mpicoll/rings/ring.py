@@ -8,14 +8,12 @@ from typing import NamedTuple, NoReturn
 
 from ..errors import CollectiveTimeoutError, MpicollError, PeerError, name_ranks
 from ..settings import Settings
-from . import mpi_link, state, threads
+from . import losses, mpi_link, state, threads
 from .family import Family, Member, abandoned
 from .mailbox import Mailbox
 from .pace import Pace
 
 _FEW_RINGS = 16
-_CAUSE_TIME, _CAUSE_POLL = 1.0, 0.01
-"""MPI can fail before a death shows in /proc, or before the dead rank's host has told of it."""
 _LEFT, _BROKE, _ASK, _ANSWER = range(4)
 
 listening: dict[Family, dict[int, "Ring"]] = {}
@@ -123,7 +121,7 @@ class Ring:
         """
         # Some libraries take in new messages only after a probe has failed.
         for _ in range(2):
-            hear_notices(self.family, f"a transfer on ring {self.ring_id}")
+            _hear_notices(self.family, f"a transfer on ring {self.ring_id}")
         return self._failure is None
 
     def fail(self, error: BaseException) -> None:
@@ -140,29 +138,24 @@ class Ring:
         processes, members = self.family.processes, self.members
         return [r for r in ranks if r not in self.left and processes[members[r].rank].has_died()]
 
+    def loss(self) -> str | None:
+        """Which ranks have died, or else why another has broken the ring."""
+        dead = self.dead(self.others)
+        return f"{self.name(*dead)} died" if dead else self.peers_failure
+
+    def lose(self, reason: str) -> None:
+        """Break the ring on all ranks, for a `reason` that was not this rank's doing."""
+        if self._failure is None:
+            self.disable(PeerError, reason)
+            self._tell_failure()
+
     def give_up(self, error: BaseException) -> NoReturn:
         """`fail`, and raise `error`, or a PeerError in the place of one of MPI's own."""
         if isinstance(error, self.family.MPI.Exception):
-            self.fail(explained := self.explain(error))
-            raise explained from error
+            _fail_in_mpi(self.family, error, self)
+            self.check()
         self.fail(error)
         raise error
-
-    def explain(self, error: Exception) -> PeerError:
-        """What to raise for MPI's own `error`, which mostly means that a rank is gone."""
-        deadline = time.monotonic() + _CAUSE_TIME
-        while not (cause := self._find_cause()) and time.monotonic() < deadline:
-            time.sleep(_CAUSE_POLL)
-        return PeerError(f"ring {self.ring_id}: {cause or 'MPI failed'} (MPI said: {error})")
-
-    def _find_cause(self) -> str | None:
-        # MPI moves all transfers in any call, and so may report the trouble of another ring.
-        for ring in (self, *listening_rings()):
-            if dead := ring.dead(ring.others):
-                return f"{ring.name(*dead)} died" + f" in ring {ring.ring_id}" * (ring is not self)
-        with suppress(self.family.MPI.Exception):
-            hear_notices(self.family, f"a failed transfer on ring {self.ring_id}")
-        return self.peers_failure
 
     def disable(self, kind: type[MpicollError], reason: str) -> None:
         """Make every further call raise, here only."""
@@ -229,10 +222,7 @@ class Ring:
         if self._failure is not None:
             kind, reason = self._failure
             shared = CollectiveTimeoutError if kind is CollectiveTimeoutError else PeerError
-            # MPI may be what has failed, and its error must not hide the first.
-            for rank in self.others:
-                with suppress(self.family.MPI.Exception):
-                    self._tell([rank], _BROKE, shared, reason)
+            self._tell(self.others, _BROKE, shared, reason)
 
     def _tell(self, ranks: Sequence[int], kind: int, *content: object) -> None:
         # Even to those who left: they wait for the last member before they finalise.
@@ -279,7 +269,7 @@ def _serve(activity: object) -> bool:
             moved |= ring.mailbox.progress(True)
         except ring.family.MPI.Exception as error:
             # That ring's calls raise it. The caller may be waiting on a ring that is sound.
-            ring.fail(ring.explain(error))
+            _fail_in_mpi(ring.family, error, ring)
         except BaseException as error:
             ring.give_up(error)
     if began is not None and not moved:
@@ -287,14 +277,33 @@ def _serve(activity: object) -> bool:
     return moved
 
 
-@threads.uses_mpi
 def hear_notices(family: Family, activity: object) -> None:
+    """Should MPI fail in this, the rings that it concerns are broken, and their calls raise."""
+    try:
+        _hear_notices(family, activity)
+    except family.MPI.Exception as error:
+        _fail_in_mpi(family, error, None)
+
+
+def _fail_in_mpi(family: Family, error: Exception, caller: Ring | None) -> None:
+    def listen() -> None:
+        with suppress(family.MPI.Exception):
+            _hear_notices(family, "a failed transfer")
+
+    rings = [ring for ring in tuple(listening.get(family, {}).values()) if not ring.closed]
+    losses.break_rings(error, rings, caller, listen)
+
+
+@threads.uses_mpi
+def _hear_notices(family: Family, activity: object) -> None:
     with family.lock:
         if family not in listening:
             return
         rings = listening[family]
         # A quick member can send a notice before this rank has finished making the ring.
-        notices, family.early = [*family.early, *family.notices()], []
+        # Filed one by one, so that an error of MPI loses none.
+        family.early.extend(family.notices())
+        notices, family.early = family.early, []
         for port, notice in notices:
             if port in rings:
                 rings[port].hear(notice, activity)

@@ -110,7 +110,9 @@ def test_abort_gives_its_status_and_keeps_the_output():
 def test_a_rank_is_killed(backend, launcher):
     job = end(4, "is_signalled", "SIGKILL", launcher, backend=backend, within=5)
     errors = re.findall(r"caught (.*)", job.stdout)
-    assert all(re.match(r"PeerError: .*rank 2 on \S+ died", each) for each in errors), errors
+    # A launcher that sees it kills the others one by one, so the last may name more of them.
+    dead = r"rank 2 on \S+" if launcher == "blind" else r"ranks? \d.*"
+    assert all(re.match(f"PeerError: .*{dead} died", each) for each in errors), errors
     assert launcher == "sees" or len(errors) == 3, job.output
     assert "AssertionError" not in job.stderr
 
