@@ -46,9 +46,9 @@ def run(command, *, timeout=60, env=None, cwd=ROOT):
         try:
             stdout, stderr = job.communicate(timeout=timeout)
         except subprocess.TimeoutExpired as late:
-            _kill_tree(job.pid)
+            left = "".join(_kill_tree(job.pid))
             output = b"".join(filter(None, [late.stdout, late.stderr])).decode(errors="replace")
-            pytest.fail(f"cut off after {timeout} s: {shlex.join(command)}\n{output}")
+            pytest.fail(f"cut off after {timeout} s: {shlex.join(command)}\n{left}{output}")
         except BaseException:
             _kill_tree(job.pid)
             raise
@@ -65,8 +65,15 @@ def _placement(mpiexec, hosts):
 
 
 def _kill_tree(pid):
+    """Return a line on each process, which tells a stuck launcher from a stuck or starved rank."""
     # Launchers give ranks their own process groups, so killing the launcher's would miss them.
     launcher = psutil.Process(pid)
-    for process in [*launcher.children(recursive=True), launcher]:
+    tree, lines = [*launcher.children(recursive=True), launcher], []
+    for process in tree:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used = sum(process.cpu_times()[:2])
+            lines.append(f"{process.name()} was {process.status()} after {used:.1f} s of CPU\n")
+    for process in tree:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
+    return lines

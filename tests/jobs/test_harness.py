@@ -105,7 +105,7 @@ def test_under_a_plain_mpiexec_one_report_names_the_rank(run_ranks, project):
 
 def test_a_job_past_its_time_is_killed_with_its_ranks(run_ranks, tmp_path):
     script = "import os, time; open(str(os.getpid()), 'w'); time.sleep(600)"
-    with pytest.raises(pytest.fail.Exception, match="cut off after 2 s"):
+    with pytest.raises(pytest.fail.Exception, match=r"(?s)cut off after 2 s.*python\S* was"):
         run_ranks(2, "-c", script, timeout=2, cwd=tmp_path)
     ranks = {int(path.name) for path in tmp_path.iterdir()}
     assert len(ranks) == 2
