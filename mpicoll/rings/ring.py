@@ -300,9 +300,8 @@ def _hear_notices(family: Family, activity: object) -> None:
         if family not in listening:
             return
         rings = listening[family]
+        family.early.extend(family.notices())  # One by one, so that an error of MPI loses none.
         # A quick member can send a notice before this rank has finished making the ring.
-        # Filed one by one, so that an error of MPI loses none.
-        family.early.extend(family.notices())
         notices, family.early = family.early, []
         for port, notice in notices:
             if port in rings:

@@ -57,7 +57,10 @@ def test_a_broken_ring_fails_the_job_though_every_error_was_caught(backend):
 )
 def test_a_rank_raises(backend, when):
     job = end(3, "raises", when, backend=backend, within=5)
-    assert job.stderr.count("Traceback") == job.stderr.count("LookupError: on purpose") == 1
+    assert job.stderr.count("LookupError: on purpose") == 1, job.stderr
+    # Open MPI ends the others a moment after rank 1, so one may still report that rank's death.
+    deaths = re.findall(r"PeerError: .* died", job.stderr.partition("LookupError: on purpose")[2])
+    assert job.stderr.count("Traceback") <= 1 + len(deaths), job.stderr
     assert re.search(r"rank 1 on \S+ ends the job: uncaught LookupError", job.stderr)
     assert when == "beside a thread" or "exit handler of rank 1" in job.stdout
 
