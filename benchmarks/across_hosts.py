@@ -19,8 +19,8 @@ import namespaces
 import numpy as np
 
 import mpicoll
-from mpicoll import launch
-from mpicoll.commandline import ExitStatus, Sizes, format_size
+from mpicoll.commands.commandline import ExitStatus, Sizes, format_size
+from mpicoll.runtime import launch
 
 COUNTED_BYTES, COUNTED_CALLS = 16 << 20, 4
 MOST_EXCESS = 1.1

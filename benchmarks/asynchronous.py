@@ -11,7 +11,7 @@ import numpy as np
 from rounds import Step, medians
 
 import mpicoll
-from mpicoll.commandline import echo, format_table
+from mpicoll.commands.commandline import echo, format_table
 
 OVERLAP_BYTES = 64 << 20
 

@@ -21,8 +21,8 @@ from statistics import geometric_mean, median
 
 import click
 
-from mpicoll.bench import plot
-from mpicoll.commandline import SCHEMA_VERSION, Names, Sizes, format_size
+from mpicoll.commands.bench import plot
+from mpicoll.commands.commandline import SCHEMA_VERSION, Names, Sizes, format_size
 
 ROOT = Path(__file__).resolve().parents[1]
 K, M = 1 << 10, 1 << 20

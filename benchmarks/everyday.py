@@ -12,7 +12,7 @@ from mpi4py import MPI
 from rounds import Step, medians
 
 import mpicoll
-from mpicoll.commandline import echo, format_table
+from mpicoll.commands.commandline import echo, format_table
 
 LENGTHS = range(1, 3000)
 """More than a ring remembers, so that each one is new when it comes round."""

@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mpicoll
-from mpicoll import cli, launch, runtime
-from mpicoll.commandline import ExitStatus
+from mpicoll import cli, runtime
+from mpicoll.commands.commandline import ExitStatus
 from mpicoll.kernels.device.cuda import Nccl
+from mpicoll.runtime import launch
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = (8, KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB)

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpicoll import launch
+from mpicoll.runtime import launch
 
 INTERFACE = "veth0"
 _SUBNET = "10.77.0"

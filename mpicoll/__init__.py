@@ -4,8 +4,9 @@ import importlib
 from types import ModuleType
 
 from ._version import __version__
-from .calls.messages import Status
 from .communicator import Communicator
+from .dispatch.messages import Status
+from .dispatch.work import Work, wait_any
 from .errors import (
     CollectiveTimeoutError,
     MismatchError,
@@ -13,8 +14,7 @@ from .errors import (
     PeerError,
     UnavailableError,
 )
-from .rings.mailbox import ANY
-from .streams import Work, wait_any
+from .transport.mailbox import ANY
 from .world import get_comm, init
 
 __all__ = [

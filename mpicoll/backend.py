@@ -16,9 +16,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from .arrays.memory import HOST, Memory
 from .collectives import Collective
 from .dtypes import DType
-from .memory import HOST, Memory
 
 __all__ = ["CONTRACT_VERSION", "Backend", "Call", "Group", "Memory", "Path", "Support"]
 

@@ -3,10 +3,10 @@
 import click
 
 from ._version import __version__
-from .bench.command import command as bench
-from .check.command import check, info
-from .conformance.command import command as conformance
-from .stress.command import command as stress
+from .commands.bench.command import command as bench
+from .commands.check.command import check, info
+from .commands.conformance.command import command as conformance
+from .commands.stress.command import command as stress
 
 
 @click.group(

@@ -15,11 +15,11 @@ from types import TracebackType
 from typing import NoReturn
 
 from . import runtime
-from .calls import courier, service
+from .dispatch import progress, service
 from .errors import MpicollError, PeerError
-from .rings import ring
-from .rings.waiting import Backoff
 from .runtime import forks, job, mpi, watchdog
+from .transport import ring
+from .transport.waiting import Backoff
 
 _INTERRUPTED = 130
 _CLEANUP_TIME = 2.0
@@ -138,7 +138,7 @@ def _wind_down() -> None:
     if ring.doomed:
         _announce(ring.doomed[0])
         abort(1)
-    courier.stop_courier()
+    progress.stop_courier()
 
 
 def _await_others() -> None:

@@ -4,8 +4,8 @@ import threading
 from typing import Any
 
 from . import lifecycle, runtime
-from .calls import creation
 from .communicator import Communicator, by_id
+from .dispatch import creation
 from .errors import MpicollError
 from .settings import UNSET, Settings
 

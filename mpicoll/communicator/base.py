@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..arrays import is_on_device
-from ..calls import many, objects, service
-from ..calls.engine import Engine
-from ..memory import HOST
-from ..streams import Work
+from ..arrays.memory import HOST
+from ..dispatch import many, objects, service
+from ..dispatch.engine import Engine
+from ..dispatch.work import Work
 
 
 class Base:
@@ -19,12 +19,9 @@ class Base:
         self._engine = engine
         self._ring = engine.ring
         self._stream = self._service.stream
-        self._messages = self._service.messages
         self._many = many.Many(engine)
         self._objects = objects.Objects(engine, self._stream)
         self._replay = engine.shortcuts.replay
-        self._replay_message = engine.shortcuts.exchange
-        self._replay_pickle = engine.shortcuts.exchange_pickles
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..calls import direct
-from ..calls.requests import Options, as_counts
 from ..collectives import (
     ALLGATHER,
     ALLGATHERV,
@@ -21,6 +19,8 @@ from ..collectives import (
     SCATTERV,
     Collective,
 )
+from ..dispatch import direct
+from ..dispatch.requests import Options, as_counts
 from ..kernels.channel import MISS
 from .base import Base
 

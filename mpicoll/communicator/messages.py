@@ -3,15 +3,21 @@
 import pickle
 from typing import Any
 
-from ..calls import direct
-from ..calls.courier import MessageWork
-from ..calls.messages import Status
-from ..kernels.channel import MISS, SENT
-from ..rings.mailbox import ANY
+from ..dispatch.engine import Engine
+from ..dispatch.messages import Status, exchange_viewed
+from ..dispatch.progress import MessageWork
+from ..transport.mailbox import ANY
+from ..transport.shortcuts import MISS, SENT
 from .base import Base
 
 
 class PointToPoint(Base):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._messages = self._service.messages
+        self._replay_message = self._messages.shortcuts.exchange
+        self._replay_pickle = self._messages.shortcuts.exchange_pickles
+
     # Each call first offers itself to the fast path, inline: a helper would double its cost.
 
     def send(self, x: Any, dest: int | None, *, tag: int = 0, async_op: bool = False) -> Any:
@@ -75,7 +81,7 @@ class PointToPoint(Base):
         self, async_op: bool, x: Any, dest: Any, source: Any, tag: Any, out: Any, like: Any
     ) -> Any:
         if not async_op:
-            result = direct.exchange_viewed(self._replay_message, x, dest, source, tag, out, like)
+            result = exchange_viewed(self._replay_message, x, dest, source, tag, out, like)
             if result is SENT:
                 dest, like = None, x if like is None else like
             elif result is not MISS:

@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from .. import lifecycle
-from ..calls import creation, service
-from ..calls.engine import Engine
-from ..calls.explain import explain
-from ..calls.requests import Request
-from ..calls.shared import empty
+from ..arrays.memory import Memory
+from ..dispatch import creation, service
+from ..dispatch.engine import Engine
+from ..dispatch.explain import explain
+from ..dispatch.requests import Request
+from ..dispatch.shared import empty
+from ..dispatch.work import Work
 from ..kernels.registry import Choice
-from ..memory import Memory
 from ..settings import UNSET, Settings, check_timeout
-from ..streams import Work
 from .base import any_on_device
 from .collectives import Collectives
 from .messages import PointToPoint

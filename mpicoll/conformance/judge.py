@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..arrays import as_bytes
+from ..arrays.memory import Memory
 from ..communicator import Communicator
-from ..memory import Memory
 from . import tolerance
 from .cases import MANY, MESSAGES, Setting
 from .compare import Fault, difference, plain

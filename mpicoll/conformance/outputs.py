@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import click
 
 from .._version import __version__
-from ..commandline import SCHEMA_VERSION
+from ..commands.commandline import SCHEMA_VERSION
 from . import text
 from .results import Report, Result
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .. import launch, lifecycle, runtime, world
+from .. import lifecycle, runtime, world
 from ..arrays import CPU
 from ..errors import CollectiveTimeoutError, MpicollError, PeerError, UnavailableError
 from ..kernels import registry
+from ..runtime import launch
 from . import known, rings
 from .cases import DTYPES, Case, Setting
 from .compare import Fault

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections import Counter
 
-from ..commandline import format_table
+from ..commands.commandline import format_table
 from .cases import CALLS, DTYPES
 from .results import Report, Result
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import as_bytes
+from ..arrays.memory import HOST, Memory
 from ..collectives import ALLTOALLV, BROADCAST, Shape
 from ..communicator import Communicator
 from ..dtypes import DType
-from ..memory import HOST, Memory
 from . import compare
 from .cases import MANY, Setting
 from .compare import Fault

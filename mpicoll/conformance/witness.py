@@ -12,10 +12,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
+from ..commands.conformance.supervisor import print_through_supervisor
 from .compare import Fault
 from .outputs import Outputs
 from .results import Report, Result
-from .supervisor import print_through_supervisor
 
 GRACE = 2.0
 """Seconds for ranks that can still answer to do so, once time is up."""

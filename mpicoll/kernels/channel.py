@@ -8,12 +8,10 @@ import numpy as np
 from ..backend import NOTHING, Backend, Call, Support
 from ..collectives import ALLTOALLV, BARRIER, Collective, Shape
 from ..dtypes import BOOL, DType
-from ..rings.group import RingGroup
+from ..transport.group import RingGroup
 
 MISS: Any = NotImplemented
 """What a replay returns for a call that it does not know."""
-SENT: Any = Ellipsis
-"""What an exchange returns that has sent its message and left the receiving to the caller."""
 
 
 def barrier_call(size: int, signature: int = 0) -> Call:
@@ -66,10 +64,6 @@ class Shortcuts:
     """
     replay_in_turn: Callable[..., Any] = staticmethod(_miss)
     """The same, for a thread that already has the ring to itself."""
-    exchange: Callable[..., Any] = staticmethod(_miss)
-    """(x, dest, tag, out, source) -> result, or SENT. A peer of None skips that half."""
-    exchange_pickles: Callable[..., Any] = staticmethod(_miss)
-    """The same for the bytes of a pickle. `out` is None."""
     lists = Lists()
 
     def learn(
@@ -85,12 +79,6 @@ class Shortcuts:
     ) -> bool:
         """Have `replay` run calls like `call` with any counts of `row`. False if it never can."""
         return False
-
-    def learn_pickles(self, layout: bytes) -> None:
-        """Have `exchange_pickles` send and receive messages of `layout`."""
-
-    def learn_layout(self, array: np.ndarray, layout: bytes) -> None:
-        """Have `exchange` send and receive arrays like `array` as messages of `layout`."""
 
     def unlearn(self, call: Call) -> None:
         """Stop proposing `call`."""

@@ -11,7 +11,7 @@ from ..backend import CONTRACT_VERSION, Backend, Memory, Path
 from ..collectives import Collective
 from ..dtypes import DType
 from ..errors import CollectiveTimeoutError, PeerError, UnavailableError
-from ..rings.group import RingGroup
+from ..transport.group import RingGroup
 from .channel import Channel
 
 ENTRY_POINT_GROUP = "mpicoll.backends"

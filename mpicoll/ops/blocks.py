@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..collectives import ALLGATHER, ALLTOALL, BROADCAST, REDUCE_SCATTER, SCATTER
-from ..streams import Work
+from ..dispatch.work import Work
 from .attributes import ring
 from .declarations import Gradient, as_collective, declare
 from .queueing import when_ready

@@ -13,8 +13,8 @@ from .. import arrays
 from ..arrays import Operand
 from ..collectives import UNKNOWN, Shape
 from ..communicator import Communicator
+from ..dispatch.work import Work
 from ..errors import MismatchError, name_ranks
-from ..streams import Work
 from . import local
 from .attributes import fits, ring
 from .declarations import Arguments, Gradient, declare, shape_of

@@ -8,11 +8,11 @@ import numpy as np
 
 from .. import arrays, dtypes
 from ..arrays import Operand
+from ..arrays.frameworks import known
+from ..arrays.memory import HOST, Memory
 from ..collectives import Shape
+from ..dispatch.work import Work
 from ..dtypes import DType
-from ..frameworks import known
-from ..memory import HOST, Memory
-from ..streams import Work
 
 _INT64 = np.dtype(np.int64)
 

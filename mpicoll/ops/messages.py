@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from .. import arrays
-from ..calls.courier import MessageWork
-from ..calls.messages import Exchange
+from ..arrays.memory import HOST
 from ..collectives import UNKNOWN, Shape, as_rank
 from ..communicator import Communicator, by_id
+from ..dispatch.messages import Exchange
+from ..dispatch.progress import MessageWork
+from ..dispatch.work import Work
 from ..dtypes import DType
 from ..errors import MismatchError
-from ..memory import HOST
-from ..streams import Work
 from . import local
 from .attributes import as_dtype, as_shape, fits, naming, ring
 from .declarations import Arguments, declare

@@ -10,9 +10,9 @@ from .. import arrays
 from ..arrays import Operand
 from ..collectives import UNKNOWN, Shape, as_integer
 from ..communicator import Communicator
+from ..dispatch.work import Work
 from ..dtypes import DType, native
 from ..errors import MismatchError
-from ..streams import Work
 from . import local, messages
 from .attributes import at_least, naming, ring
 from .declarations import Arguments, declare, shape_of

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..streams import Work
+from ..dispatch.work import Work
 from .attributes import ring
 from .declarations import OPERATORS
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..collectives import ALLREDUCE, REDUCE, Shape
 from ..communicator import Communicator
+from ..dispatch.work import Work
 from ..errors import MismatchError, name_ranks
-from ..streams import Work
 from . import local
 from .attributes import ring
 from .declarations import Arguments, Gradient, GradientRule, as_collective, declare

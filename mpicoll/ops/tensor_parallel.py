@@ -5,7 +5,7 @@ from typing import Any
 
 from ..collectives import ALLGATHER, ALLREDUCE, SCATTER
 from ..communicator import Communicator
-from ..streams import Work
+from ..dispatch.work import Work
 from . import local
 from .attributes import local_ring, naming, ring
 from .declarations import Gradient, as_collective, declare, shape_of

@@ -7,8 +7,8 @@ Importing this registers the backend, and starts no MPI:
 """
 
 from .. import ops as _plain_ops
-from .. import streams
 from ..communicator import Communicator
+from ..dispatch import work as works
 from . import collectives, eager, ops, store, work
 from .backend import register
 from .collectives import (
@@ -46,5 +46,5 @@ __all__ = [
 ]
 
 register()
-eager.keep(ProcessGroup, work.Work, work.ReceiveWork, store.Store, Communicator, streams.Work)
+eager.keep(ProcessGroup, work.Work, work.ReceiveWork, store.Store, Communicator, works.Work)
 eager.keep(collectives._call, ops._call, *(op.function for op in _plain_ops.OPERATORS.values()))

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ..calls.courier import MessageWork
-from ..calls.messages import Exchange
 from ..communicator import Communicator
+from ..dispatch.messages import Exchange
+from ..dispatch.progress import MessageWork
 from ..errors import MpicollError
-from ..rings.mailbox import ANY
+from ..transport.mailbox import ANY
 from . import transfers
 from .transfers import REDUCTIONS, Job, only, plain
 from .work import Finished, ReceiveWork, Work

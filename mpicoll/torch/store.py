@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from .. import runtime
 from ..communicator import Communicator
-from ..rings.waiting import Backoff
+from ..transport.waiting import Backoff
 
 _SHORTEST_NAP, _LONGEST_NAP = 2e-4, 0.1
 

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from .. import dtypes
+from ..arrays.frameworks import Torch
 from ..communicator import Communicator
 from ..errors import MismatchError
-from ..frameworks import Torch
 
 Job = Callable[[], object]
 Tensors = Sequence[Any]

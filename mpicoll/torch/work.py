@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import streams
-from ..rings.mailbox import Pending
+from ..dispatch import work as works
+from ..transport.mailbox import Pending
 
 
 class Work(dist.Work):
     """`call`, after which `tensors` hold the result."""
 
-    def __init__(self, call: streams.Work[Any], tensors: list[Any]) -> None:
+    def __init__(self, call: works.Work[Any], tensors: list[Any]) -> None:
         super().__init__()
         self._call = call
         self._tensors = tensors
@@ -75,7 +75,7 @@ class Work(dist.Work):
 class ReceiveWork(Work):
     """A receive, which can tell where its message came from."""
 
-    def __init__(self, call: streams.Work[Any], tensors: list[Any], receive: Pending) -> None:
+    def __init__(self, call: works.Work[Any], tensors: list[Any], receive: Pending) -> None:
         super().__init__(call, tensors)
         self._receive = receive
 

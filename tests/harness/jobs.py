@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from mpicoll import launch
+from mpicoll.runtime import launch
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from mpicoll import launch
-from mpicoll.bench.cases import OPS
+from mpicoll.commands.bench.cases import OPS
+from mpicoll.runtime import launch
 from tests import standins
 from tests.harness.jobs import ROOT, run
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from mpicoll import launch
+from mpicoll.runtime import launch
 from tests.harness.jobs import ROOT, run
 
 NO_MPI = os.environ | {"MPI4PY_LIBMPI": "/no/such/libmpi.so"}

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from mpicoll.kernels.shm import library
+from mpicoll.kernels.native import library
 from tests.harness.jobs import run
 
 START = """
 import sys, mpicoll
-from mpicoll.kernels.shm import library
+from mpicoll.kernels.native import library
 build = library._build
 library._build = lambda: print("building", flush=True) or build()
 comm = mpicoll.init(backend="shm")
@@ -21,7 +21,7 @@ assert "numba" not in sys.modules
 ASSEMBLY = """
 import os, sys
 os.environ["NUMBA_OPT"] = "0"
-from mpicoll.kernels.shm.compiled import build
+from mpicoll.kernels.native.compiled import build
 for triple, cpu in ("aarch64-unknown-linux-gnu", "neoverse-n1"), ("x86_64-pc-linux-gnu", "haswell"):
     target = build.machine(triple, cpu, "")
     with open(f"{sys.argv[1]}/{cpu}.s", "w") as file:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import pytest
 
-from mpicoll import launch
+from mpicoll.runtime import launch
 from tests.conftest import HOST_BACKENDS
 from tests.harness.jobs import ROOT, run, run_ranks
 

@@ -5,11 +5,11 @@ import time
 import numpy as np
 import pytest
 
-from mpicoll.bench import entries, with_mpi4py
-from mpicoll.bench.cases import IN_PLACE, MODES, OPS, Case
-from mpicoll.bench.suite import OURS, Result
-from mpicoll.bench.timing import REWRITE_FROM, Method, Timing, race
-from mpicoll.bench.workload import Workload
+from mpicoll.commands.bench import entries, with_mpi4py
+from mpicoll.commands.bench.cases import IN_PLACE, MODES, OPS, Case
+from mpicoll.commands.bench.suite import OURS, Result
+from mpicoll.commands.bench.timing import REWRITE_FROM, Method, Timing, race
+from mpicoll.commands.bench.workload import Workload
 from mpicoll.dtypes import REDUCIBLE, REDUCTIONS
 
 pytestmark = pytest.mark.ranks(1, 2, 3)

@@ -7,8 +7,8 @@ import pytest
 
 import mpicoll
 from mpicoll import ops
-from mpicoll.calls.device import messages
 from mpicoll.conformance.inputs import values
+from mpicoll.dispatch.device import messages
 from tests.ranks.checks import assert_same, everyone, expected
 from tests.ranks.test_device_arrays import upload
 from tests.standins import frameworks

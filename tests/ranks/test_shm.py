@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpicoll.kernels.shm import regions
-from mpicoll.kernels.shm.records import METHODS, PULLED, STAGED, STREAMED
+from mpicoll.kernels.native import regions
+from mpicoll.kernels.native.records import METHODS, PULLED, STAGED, STREAMED
 from tests.ranks.checks import REPEATS, WITH_ARRAYS, assert_same, check, everyone, expected
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.usefixtures("one_host")]

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from mpicoll.stress import episodes
+from mpicoll.commands.stress import episodes
 
 
 @pytest.mark.ranks(3)

@@ -4,8 +4,15 @@ from itertools import combinations
 
 import pytest
 
-from mpicoll.check.speeds import HOST_ALLREDUCE, LINK, MOST_PARTNERS, WORLD, Speed, pairings
-from mpicoll.check.verdicts import below, laggards
+from mpicoll.commands.check.speeds import (
+    HOST_ALLREDUCE,
+    LINK,
+    MOST_PARTNERS,
+    WORLD,
+    Speed,
+    pairings,
+)
+from mpicoll.commands.check.verdicts import below, laggards
 
 
 def links(hosts, slow):

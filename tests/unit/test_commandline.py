@@ -5,7 +5,7 @@ from click import BadParameter
 from click.testing import CliRunner
 
 from mpicoll.cli import main
-from mpicoll.commandline import Names, Sizes, format_size
+from mpicoll.commands.commandline import Names, Sizes, format_size
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from mpicoll.rings import state
-from mpicoll.rings.mailbox import Envelope, Mailbox, Receive
+from mpicoll.transport import state
+from mpicoll.transport.mailbox import Envelope, Mailbox, Receive
 
 ENVELOPE = Envelope(tag=7, nbytes=8, layout=b"")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mpicoll.kernels.shm.geometry import MOST_RANKS, lay_out
+from mpicoll.kernels.native.geometry import MOST_RANKS, lay_out
 from mpicoll.settings import Settings
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mpicoll.calls.plans import route
 from mpicoll.collectives import COLLECTIVES
+from mpicoll.dispatch.plans import route
 from mpicoll.dtypes import BFLOAT16
-from mpicoll.kernels.shm.programs import RECEIVE, SEND
+from mpicoll.kernels.native.programs import RECEIVE, SEND
 from mpicoll.kernels.twolevel.planner import Planner
 from mpicoll.kernels.twolevel.routes import Placement
 from mpicoll.kernels.twolevel.tree import Node, Tree

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...arrays import Operand
+from ...arrays.frameworks import framework_of
 from ...dtypes import BFLOAT16
 from ...errors import MpicollError, UnavailableError
-from ...frameworks import framework_of
 from . import dlpack, libraries
 from .array import DeviceArray
 from .binding import Binding

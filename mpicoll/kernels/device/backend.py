@@ -9,7 +9,7 @@ from ...backend import Backend, Call, Support
 from ...collectives import ALLREDUCE, BARRIER, Collective
 from ...dtypes import DType
 from ...errors import UnavailableError
-from ...rings.group import RingGroup
+from ...transport.group import RingGroup
 from . import libraries, methods
 from .adoption import memory_of
 from .array import DeviceArray

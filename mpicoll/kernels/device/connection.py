@@ -14,8 +14,8 @@ from ...backend import Call
 from ...collectives import BROADCAST, REDUCE
 from ...dtypes import DType
 from ...errors import UnavailableError
-from ...rings.group import RingGroup
-from ...rings.waiting import Backoff
+from ...transport.group import RingGroup
+from ...transport.waiting import Backoff
 from ..channel import swaps_blocks
 from ..reference.numerics import fold
 from .array import DeviceArray

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ... import dtypes
+from ...arrays.frameworks import Framework, framework_of
 from ...collectives import Shape
 from ...dtypes import DType
 from ...errors import UnavailableError
-from ...frameworks import Framework, framework_of
 from . import dlpack
 from .array import DeviceArray
 from .dlpack import Layout

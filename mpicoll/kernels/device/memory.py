@@ -10,9 +10,9 @@ import numpy as np
 
 from ... import dtypes
 from ...arrays import as_bytes
+from ...arrays.memory import Memory
 from ...collectives import Shape
 from ...dtypes import DType
-from ...memory import Memory
 from ..reference.numerics import standard_arithmetic
 from . import strides
 from .array import DeviceArray

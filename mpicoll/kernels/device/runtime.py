@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...rings.waiting import Backoff
+from ...transport.waiting import Backoff
 from .binding import Binding, VendorError
 
 DEFAULT_STREAM = 0

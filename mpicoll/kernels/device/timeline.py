@@ -7,8 +7,8 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ...errors import CollectiveTimeoutError, MpicollError, PeerError
-from ...rings.ring import Ring, hear_notices
 from ...runtime.watchdog import OUTPUT_DELAY, flush_output, say
+from ...transport.ring import Ring, hear_notices
 from .binding import VendorError
 from .connection import Connection
 from .libraries import Library

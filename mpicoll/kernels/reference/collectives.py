@@ -9,8 +9,8 @@ from ...arrays import as_bytes
 from ...backend import Call
 from ...collectives import BARRIER, BROADCAST
 from ...dtypes import DType
-from ...rings.group import RingGroup
 from ...settings import Settings
+from ...transport.group import RingGroup
 from ..channel import Channel
 from .numerics import fold
 

@@ -11,15 +11,15 @@ from ...backend import Call
 from ...collectives import Shape
 from ...dtypes import DType
 from ...errors import MpicollError, UnavailableError
-from ...rings.group import RingGroup
+from ...transport.group import RingGroup
 from ..channel import Channel, barrier_call
-from . import library, mapping, regions
-from .geometry import whole_pages
-from .link import PipeLink
-from .plans import Plans
-from .records import Plan
-from .segment import Segment
-from .shortcuts import CompiledShortcuts
+from ..native import library, mapping, regions
+from ..native.geometry import whole_pages
+from ..native.link import open_pipes
+from ..native.plans import Plans
+from ..native.records import Plan
+from ..native.segment import Segment
+from ..native.shortcuts import CompiledShortcuts
 
 _PROCESSORS = ("x86_64", "aarch64")
 _SIGNATURE = [name for name, *_ in Plan._fields_].index("signature")
@@ -50,9 +50,7 @@ class SharedMemory(Channel):
         return segment, Plans(segment)
 
     def open(self) -> None:
-        mailbox, link = self.group.ring.mailbox, PipeLink(self._segment)
-        here = set(self._segment.group.ranks)
-        mailbox.route([link if rank in here else old for rank, old in enumerate(mailbox.routes)])
+        open_pipes(self._segment)
 
     def agree(self, signature: int) -> bool:
         self._meeting[_SIGNATURE] = signature

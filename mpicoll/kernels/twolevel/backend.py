@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...backend import Call
-from ...rings.family import abandoned
-from ...rings.group import RingGroup
+from ...transport.family import abandoned
+from ...transport.group import RingGroup
+from ..native.segment import Segment
 from ..shm import SharedMemory
-from ..shm.segment import Segment
 from .planner import Planner
 from .plans import ProgramPlans
 from .routes import Placement

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..shm.records import LINE
+from ..native.records import LINE
 from .routes import Routes, Stage
 from .writer import Buffer, Extent, Spot
 

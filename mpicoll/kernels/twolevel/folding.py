@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from ... import dtypes
 from ...backend import Call
-from ..shm import kernel_names, library
-from ..shm.kernel_names import Kernel
+from ..native import kernel_names, library
+from ..native.kernel_names import Kernel
 from .tree import Node, Tree
 from .writer import Extent, Spot, Writer
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from ...backend import Call
-from ..shm.programs import IN_OUT, IN_X
+from ..native.programs import IN_OUT, IN_X
 from .chunks import NO_SPAN, Cut, Span, Strip, divide, strip
 from .folding import Folder
 from .routes import Routes, Stage

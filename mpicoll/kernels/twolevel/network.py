@@ -6,10 +6,10 @@ from typing import NoReturn
 import numpy as np
 
 from ...errors import UnavailableError
-from ...rings.family import COLLECTIVE
-from ...rings.ring import Ring
-from ...rings.threads import uses_mpi
-from ..shm.programs import Network
+from ...transport.family import COLLECTIVE
+from ...transport.ring import Ring
+from ...transport.threads import uses_mpi
+from ..native.programs import Network
 
 _FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe")
 _ARGUMENTS = 7

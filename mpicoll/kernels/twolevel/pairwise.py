@@ -2,7 +2,7 @@
 
 from ...backend import Call
 from ..channel import swaps_blocks
-from ..shm.programs import IN_OUT, IN_X
+from ..native.programs import IN_OUT, IN_X
 from .routes import Placement
 from .writer import Buffer, Extent, Spot, Writer
 

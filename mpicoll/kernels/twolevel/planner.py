@@ -5,7 +5,7 @@ from functools import cache
 
 from ...backend import Call
 from ..channel import barrier_call
-from ..shm.records import LINE
+from ..native.records import LINE
 from . import large, pairwise, small
 from .chunks import Cut
 from .folding import order_matters, partial_dtype

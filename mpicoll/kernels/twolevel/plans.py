@@ -7,14 +7,14 @@ import numpy as np
 
 from ...backend import Call
 from ...collectives import Collective
-from ...rings.family import COLLECTIVE
-from ...rings.group import RingGroup
-from ..shm import mapping
-from ..shm.geometry import whole_pages
-from ..shm.plans import Plans
-from ..shm.programs import Program
-from ..shm.records import HEADER_BYTES, LINE, Plan
-from ..shm.segment import Segment, words_of
+from ...transport.family import COLLECTIVE
+from ...transport.group import RingGroup
+from ..native import mapping
+from ..native.geometry import whole_pages
+from ..native.plans import Plans
+from ..native.programs import Program
+from ..native.records import HEADER_BYTES, LINE, Plan
+from ..native.segment import Segment, words_of
 from .network import Connection
 from .planner import Planner
 from .writer import Site

@@ -10,8 +10,8 @@ from itertools import accumulate
 from typing import Protocol
 
 from ...backend import Call
-from ..shm.programs import AWAIT, CHECK, IN_OUT, IN_X, NOTE_BYTES, SIGNAL, STAMP
-from ..shm.records import WORD
+from ..native.programs import AWAIT, CHECK, IN_OUT, IN_X, NOTE_BYTES, SIGNAL, STAMP
+from ..native.records import WORD
 from .folding import Folder
 from .routes import Round, Routes
 from .writer import Buffer, Extent, Spot, Writer, fixed

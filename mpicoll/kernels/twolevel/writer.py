@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..shm.programs import (
+from ..native.programs import (
     ABSOLUTE,
     APPLY,
     AWAIT,
@@ -18,7 +18,7 @@ from ..shm.programs import (
     SEND,
     SIGNAL,
 )
-from ..shm.records import LINE, WORD
+from ..native.records import LINE, WORD
 
 ENDLESS = 1 << 62
 

@@ -197,7 +197,7 @@ def stalls_before_init(starter, ending):
 
 def differs(what):
     """Each rank reports its error, and then starts properly."""
-    from mpicoll.calls import creation
+    from mpicoll.dispatch import creation
 
     odd = {
         "version": (vars(creation), {"__version__": "0.0.1"}),

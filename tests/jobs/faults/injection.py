@@ -12,7 +12,7 @@ from random import Random
 from typing import NamedTuple
 
 import mpicoll
-from mpicoll.stress.runner import Run
+from mpicoll.commands.stress.runner import Run
 from tests.jobs.faults.waits import hide_from_launcher, say
 
 TIMEOUT = 1

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import mpicoll
 from mpicoll import PeerError
-from mpicoll.rings import losses
+from mpicoll.transport import losses
 from tests.jobs.faults.scenarios import is_broken, scenario
 from tests.jobs.faults.waits import CULPRIT, WAITS, meet_outside_mpicoll, raises
 

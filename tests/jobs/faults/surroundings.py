@@ -86,7 +86,7 @@ def thread_level():
 
     import mpi4py
 
-    from mpicoll.stress.runner import Run
+    from mpicoll.commands.stress.runner import Run
 
     mpi4py.rc.thread_level = level = sys.argv[2]
     world, faults = mpicoll.init(), []

@@ -15,8 +15,8 @@ import pytest
 
 import mpicoll
 from benchmarks.namespaces import INTERFACE
-from mpicoll.kernels.shm.link import PipeLink
-from mpicoll.rings.processes import Process
+from mpicoll.kernels.native.link import PipeLink
+from mpicoll.transport.processes import Process
 from tests.ranks.checks import REPEATS, assert_same, everyone, expected
 
 LENGTHS = (5, 300_001)

@@ -1,0 +1,125 @@
+"""Whatever the caller passes as an array, as a checked view and the way back to its type."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import dtypes
+from .frameworks import Framework, framework_of, known
+from .memory import HOST, Memory
+
+CPU = "cpu"
+ARRAY, NUMPY_SCALAR, PYTHON_SCALAR = range(3)
+_DLPACK_HOST_TYPES = 1, 3, 11
+"""Ordinary memory, and that pinned by CUDA and by ROCm."""
+
+
+class Operand(NamedTuple):
+    """An array argument."""
+
+    data: Any
+    """The caller's own memory: a NumPy array on the host, else an array of `memory`."""
+    device: str = CPU
+    wrap: Callable[[Any], Any] | None = None
+    """Turns a new result into the caller's type, where that is not NumPy's."""
+    form: int = ARRAY
+    writable: bool = True
+    memory: Memory = HOST
+    """Makes and copies arrays beside this one."""
+
+
+device_adopters: list[Callable[[Any], Operand | None]] = []
+"""Tried in turn. They come from the registry of backends, which knows the devices."""
+plug_in_memories: dict[str, Memory] = {}
+"""By device type, the memories of the loaded plug-ins that bring arrays of their own."""
+
+
+def is_on_device(value: Any) -> bool:
+    """Whether `value` is an array that the host cannot read."""
+    if value is None or isinstance(value, np.ndarray):
+        return False
+    if (framework := framework_of(value)) is not None:
+        return not framework.on_host(value)
+    if any(memory.owns(value) for memory in plug_in_memories.values()):
+        return True
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] not in _DLPACK_HOST_TYPES
+    return hasattr(value, "__cuda_array_interface__")
+
+
+def adopt(value: Any, role: str = "x") -> Operand:
+    """View `value`, the argument called `role`."""
+    if (framework := known.get(type(value))) is not None and framework.on_host(value):
+        return _adopt_tensor(value, framework)  # First, as lists of them are long.
+    operand = Operand(value) if type(value) is np.ndarray else _adopt_other(value, role)
+    dtypes.check_movable(operand.data.dtype)
+    return operand
+
+
+def adopt_out(value: Any, operand: Operand | None = None) -> Operand:
+    """View `value` as the place for a result, unless `operand` is that view already."""
+    operand = operand or adopt(value, "out")
+    if not operand.writable:
+        raise TypeError(
+            f"out is an immutable {type(value).__name__}; leave out= away and use the result"
+        )
+    if not operand.data.flags.writeable:
+        raise ValueError("out is read-only")
+    if operand.wrap is not None and (framework := framework_of(value)) is not None:
+        framework.will_write(value)
+    return operand
+
+
+def present(result: Any, like: Operand | None, form: int) -> Any:
+    """A new `result` in the type of `like`; a scalar where the input had a scalar `form`."""
+    if like is not None and like.wrap is not None:
+        return like.wrap(result)
+    if form == ARRAY or result.ndim:
+        return result
+    return result.item() if form == PYTHON_SCALAR else result[()]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The bytes of a C-contiguous array, without a copy."""
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def _adopt_tensor(value: Any, framework: Framework) -> Operand:
+    return Operand(framework.view(value), CPU, framework.wrap, ARRAY, framework.mutable)
+
+
+def _adopt_other(value: Any, role: str) -> Operand:
+    if (framework := framework_of(value)) is not None and framework.on_host(value):
+        return _adopt_tensor(value, framework)
+    if isinstance(value, np.generic):
+        return Operand(np.asarray(value), form=NUMPY_SCALAR, writable=False)
+    if isinstance(value, int | float | complex):
+        return Operand(np.asarray(value), form=PYTHON_SCALAR, writable=False)
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{role} is a masked array, whose mask would be lost; pass .filled()")
+        return Operand(np.asarray(value))
+    if isinstance(value, list | tuple):
+        raise TypeError(
+            f"{role} is a {type(value).__name__}, not an array; use allreduce_many for several "
+            "arrays, the *_object calls for Python objects, or np.asarray"
+        )
+    if framework is not None or is_on_device(value):
+        for adopter in device_adopters:
+            if (operand := adopter(value)) is not None:
+                return operand
+    if hasattr(value, "__dlpack__"):
+        return Operand(np.from_dlpack(value))
+    if hasattr(value, "__array_interface__"):
+        return Operand(np.asarray(value))
+    if hasattr(value, "__array__"):
+        # It may hand out a copy, so a result written there could be lost.
+        return Operand(np.asarray(value), writable=False)
+    try:
+        return Operand(np.asarray(memoryview(value)))
+    except TypeError:
+        raise TypeError(
+            f"{role} must be an array or a number, got {type(value).__name__}; "
+            "the *_object calls take any Python object"
+        ) from None

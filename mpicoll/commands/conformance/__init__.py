@@ -1,0 +1,1 @@
+"""`mpicoll conformance`, and the supervision of its ranks."""

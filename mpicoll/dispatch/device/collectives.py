@@ -1,0 +1,103 @@
+"""Running an agreed collective on a device, in order with the streams that it touches."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ...arrays import Operand
+from ...arrays.memory import HOST, Memory
+from ...backend import Backend, Call
+from ...kernels.device.memory import DeviceMemory, Joined
+from ...kernels.device.timeline import Timeline
+from ...transport.group import RingGroup
+from .. import layout
+from ..buckets import Bucket
+from ..plans import Plan
+from .streams import DeviceStreams
+
+
+class DeviceCollectives:
+    def __init__(self, group: RingGroup) -> None:
+        self._group = group
+        self._chunk = group.ring.settings.chunk
+        self.timeline = Timeline.of(group.ring)
+        self.streams = DeviceStreams(self.timeline)
+
+    def run(
+        self,
+        plan: Plan,
+        backend: Backend,
+        kernel: layout.Kernel | None,
+        source: Operand | None,
+        target: Operand | None,
+        model: Operand | None,
+    ) -> Any:
+        """This rank's result. Without a `kernel` the ring's CPU backend does the work."""
+        given = target or model
+        memory = backend.memory_in(None) if given is None else given.memory
+        if not isinstance(memory, DeviceMemory):
+            out = self._queue(plan, backend, kernel, memory, source, target)
+        else:
+            device, stream, timeline = memory.device, memory.stream, self.timeline
+            timeline.libraries[memory.library] = None
+            with device, Joined(memory, () if source is None else (source.memory,)):
+                timeline.follow(device, stream)
+                out = self._queue(plan, backend, kernel, memory, source, target)
+                timeline.add(device, stream, plan.request)
+        return memory.to_host(out) if given is None and out is not None else out
+
+    def reduce_fused(
+        self,
+        bucket: Bucket,
+        memories: Sequence[Memory],
+        xs: Sequence[Any],
+        out: Sequence[Any],
+        reduce: Callable[[Any, Any], object],
+    ) -> None:
+        """Reduce the bucket's `xs` into its `out` as one array. They are in `memories`."""
+        memory = memories[0]
+        ends = accumulate(xs[i].size for i in bucket.indices)
+        with Joined(memory, memories):
+            if isinstance(memory, DeviceMemory):
+                self.timeline.follow(memory.device, memory.stream)
+            fused = memory.empty((bucket.length,), bucket.dtype)
+            parts = {
+                i: fused[end - xs[i].size : end].reshape(xs[i].shape)
+                for i, end in zip(bucket.indices, ends, strict=True)
+            }
+            for i, part in parts.items():
+                memory.copy(part, xs[i])
+            reduce(fused, fused)
+            for i, part in parts.items():
+                memory.copy(out[i], part)
+
+    def _queue(
+        self,
+        plan: Plan,
+        backend: Backend,
+        kernel: layout.Kernel | None,
+        memory: Memory,
+        source: Operand | None,
+        target: Operand | None,
+    ) -> Any:
+        x = source.data if source is not None and plan.sends else None
+        out = None
+        if plan.shape is not None:
+            out = memory.empty(plan.shape, plan.call.dtype) if target is None else target.data
+        if x is not None and isinstance(memory, DeviceMemory):
+            x.memory = memory
+        layout.run(plan, backend, memory, kernel or self._through_host(memory), x, out, self._chunk)
+        return out
+
+    def _through_host(self, memory: Memory) -> layout.Kernel:
+        def kernel(call: Call, x: Any, out: Any) -> bool:
+            source = None if x is None else np.ascontiguousarray(memory.to_host(x))
+            result = None if out is None else HOST.empty(out.shape, out.dtype)
+            self._group.run_on_host(call, source, result)
+            if result is not None:
+                memory.copy(out, memory.from_host(result))
+            return True
+
+        return kernel

@@ -1,0 +1,212 @@
+"""The order in which a ring's blocking and asynchronous collectives run."""
+
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, NoReturn, TypeVar
+
+from ..errors import MpicollError
+from ..transport.ring import Ring
+from ..transport.state import COMPILED, GATE
+from ..transport.threads import Worker
+from ..transport.waiting import Backoff
+from .work import WAITING, Work, first_to_end
+
+T = TypeVar("T")
+
+
+class Stream:
+    """A ring's queue of collectives. Whichever thread holds the turn runs the oldest."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.threaded = ring.family.threaded
+        """Whether work that needs MPI advances while the program is outside mpicoll."""
+        self.messages: dict[Work[Any], None] = {}
+        """Sends and receives under way, which are not ordered with the collectives."""
+        self.forked = False
+        self._state = ring.state
+        self._queue: deque[tuple[Work[Any], Callable[[], Any], bool]] = deque()
+        """Work stays here until its callbacks have run. The flag is `_in_collective` for it."""
+        self._turn = threading.RLock()
+        self._caller = threading.RLock()
+        self._runner: int | None = None
+        self._in_collective = False
+        """Whether the runner is in mpicoll's code, where another call must not begin."""
+        self._failed: OrderedDict[Work[Any], None] = OrderedDict()
+        self._worker = Worker(f"mpicoll ring {ring.ring_id}", self._run_queue)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no collective is queued or running."""
+        return (last := self._last()) is None or last._finished
+
+    def check_process(self) -> None:
+        if self.forked:
+            self.ring.check()
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run `function` on this thread, after all that is queued."""
+        self.ring.check()
+        if self._runner == get_ident():
+            return self._call_within(function, *arguments)
+        self._claim()
+        try:
+            self._state[GATE] += 1
+            if self._queue:
+                self.drain()
+            with self._turn:
+                try:
+                    self._runner, self._in_collective = get_ident(), True
+                    return function(*arguments)
+                finally:
+                    self._runner = None
+        finally:
+            self._state[GATE] -= 1
+            self._caller.release()
+
+    def submit(
+        self, function: Callable[[], T], work: Work[T] | None = None, nests: bool = False
+    ) -> Work[T]:
+        """Queue `function`, which `nests` if it makes calls on the ring of its own."""
+        self.ring.check()
+        work = work or Work(self)
+        if self._runner == get_ident():
+            # From inside queued work, the only place that is the same on all ranks is here.
+            if self._in_collective:
+                self._refuse_overlap()
+            self._execute(work, function, not nests)
+            return work
+        self._claim()
+        try:
+            self._state[GATE] += 1
+            self._queue.append((work, function, not nests))
+        finally:
+            self._caller.release()
+        if not self._worker.wake():
+            self.run_until(work)
+        return work
+
+    def run_until(self, work: Work[Any]) -> None:
+        """Run queued work on this thread, or wait for the thread that does, until `work` ends."""
+        self.check_process()
+        if self._runner == get_ident():
+            raise MpicollError("queued work waits for later work on its ring")
+        try:
+            self._run_queue(work)
+        except BaseException as error:
+            self.ring.give_up(error)
+        finally:
+            if self._queue:  # The worker may have found the turn taken.
+                self._worker.wake()
+        if not work._finished:
+            first_to_end([work], None)
+
+    def drain(self) -> None:
+        """Wait for the queued collectives and their callbacks, without raising their errors."""
+        if self._runner == get_ident() or (last := self._last()) is None:
+            return
+        self.run_until(last)
+        backoff = Backoff()
+        while self._last() is last:
+            backoff.idle(WAITING)
+            self._run_queue()
+
+    def report(self, work: Work[Any]) -> None:
+        self._state[GATE] += 1
+        self._failed[work] = None
+
+    def acknowledge(self, work: Work[Any]) -> None:
+        if self._failed.pop(work, True) is None:
+            self._state[GATE] -= 1
+
+    def raise_unseen(self) -> None:
+        """Raise the oldest error that no wait() has."""
+        if self._failed:
+            work = next(iter(self._failed))
+            self.acknowledge(work)
+            assert work._error is not None
+            raise work._error
+
+    def check_closable(self) -> None:
+        """Raise if this thread or another is in one of the ring's calls."""
+        if self._runner == get_ident():
+            if self._in_collective:
+                self._refuse_overlap()
+            raise MpicollError(
+                f"ring {self.ring.ring_id} cannot be closed by work or a callback on its own stream"
+            )
+        self._claim()
+        self._caller.release()
+
+    def stop(self) -> None:
+        self._worker.stop()
+
+    def _last(self) -> Work[Any] | None:
+        try:
+            return self._queue[-1][0]
+        except IndexError:
+            return None
+
+    def _claim(self) -> None:
+        if self._state[COMPILED] or not self._caller.acquire(False):
+            self._refuse_overlap()
+
+    def _refuse_overlap(self) -> NoReturn:
+        error = MpicollError(
+            f"two threads (or a thread and a signal handler) are in collectives of ring "
+            f"{self.ring.ring_id} at once; let them take turns, or give each its own ring from "
+            "comm.dup()"
+        )
+        self.ring.give_up(error)
+
+    def _call_within(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._in_collective:
+            self._refuse_overlap()
+        try:
+            self._in_collective = True
+            return function(*arguments)
+        finally:
+            self._in_collective = False
+
+    def _run_queue(self, until: Work[Any] | None = None) -> None:
+        """Run queued work for as long as no other thread does."""
+        queue, turn = self._queue, self._turn
+        while queue and not (until and until._finished) and turn.acquire(False):
+            try:
+                if queue:
+                    self._run_oldest()
+            finally:
+                turn.release()
+
+    def _run_oldest(self) -> None:
+        # Taken off the queue last, so that Ctrl-C between any two lines cannot lose it.
+        work, function, is_collective = self._queue[0]
+        try:
+            self._runner = get_ident()
+            if not work._finished:
+                self._execute(work, function, is_collective)
+        finally:
+            self._runner = None
+            if work._finished:
+                del self._queue[0]
+                self._state[GATE] -= 1
+
+    def _execute(self, work: Work[T], function: Callable[[], T], is_collective: bool) -> None:
+        try:
+            try:
+                self._in_collective = is_collective
+                result = function()
+            finally:
+                self._in_collective = False
+        except Exception as error:
+            work._finish(None, error)
+        except BaseException as error:
+            self.ring.fail(error)
+            work._finish(None, MpicollError(f"the call was ended by {type(error).__name__}"))
+            if threading.current_thread() is threading.main_thread():
+                self.acknowledge(work)
+                raise
+        else:
+            work._finish(result, None)

@@ -1,0 +1,1 @@
+"""The compiled runtime that the `shm` and `twolevel` backends share."""

@@ -1,0 +1,105 @@
+"""Waiting in compiled code: spin, then release the GIL and yield, then let Python do the waiting.
+
+Python's turn is what serves messages, notices signals and lost ranks, and sleeps.
+"""
+
+from ....transport.state import ABANDONED, GATE, MAIL
+from ..records import NOBODY, Frame, Host
+from .language import address_of, compiled, external, on_stack, view_as
+from .machine import fence, load, nanoseconds, relax, store, store_release
+from .python_api import call, call_with, decref, from_integer
+
+_PATIENCE_NANOSECONDS = 1_000_000
+KEEP_GIL_BYTES = 32 << 10
+"""Below this, a call that need not wait is over sooner than the GIL could change hands."""
+
+_save_thread = external("PyEval_SaveThread", 0)
+_restore_thread = external("PyEval_RestoreThread", 1)
+_yield_core = external("sched_yield", 0)
+new_frame = on_stack(Frame)
+as_frame = view_as(Frame)
+
+
+@compiled
+def release_gil(frame: Frame) -> None:
+    if frame.thread == 0:
+        frame.thread = _save_thread()
+
+
+@compiled
+def hold_gil(frame: Frame) -> None:
+    if frame.thread != 0:
+        _restore_thread(frame.thread)
+        frame.thread = 0
+
+
+@compiled
+def pause_briefly(host: Host, frame: Frame) -> bool:
+    """Call between polls. False once the wait has outlasted compiled code's patience."""
+    frame.spins += 1
+    if frame.spins <= host.spins:
+        relax()
+        return True
+    release_gil(frame)
+    now = nanoseconds()
+    if frame.since == 0:
+        frame.since = now
+    if now - frame.since >= _PATIENCE_NANOSECONDS:
+        return False
+    _yield_core()
+    return True
+
+
+@compiled
+def abandon(host: Host) -> None:
+    """Note that an exception is taking this rank out of a call."""
+    # Peers that are reading this rank's arrays must learn of it before those can change.
+    store_release(host.deserter, host.rank + 1)
+    fence()
+    store(host.state, ABANDONED, 1)
+    store(host.state, MAIL, 1)
+    store(host.state, GATE, load(host.state, GATE) + 1)
+
+
+@compiled
+def in_python(host: Host, frame: Frame, function: int) -> bool:
+    """Call `function`, which is 0 if making it raised. False, with the GIL held, on an error."""
+    hold_gil(frame)
+    result = call(function) if function != 0 else 0
+    if result == 0:
+        decref(frame.linger)
+        abandon(host)
+        return False
+    decref(result)
+    release_gil(frame)
+    return True
+
+
+@compiled
+def linger(host: Host, frame: Frame) -> bool:
+    """Give Python one turn at waiting. False, with the GIL held, if that raised."""
+    hold_gil(frame)
+    if frame.linger == 0:
+        address = from_integer(address_of(frame))
+        frame.linger = call_with(host.begin_wait, address) if address != 0 else 0
+        decref(address)
+    return in_python(host, frame, frame.linger)
+
+
+@compiled
+def end_wait(frame: Frame) -> None:
+    """Note progress, so that the next wait starts afresh."""
+    frame.spins = 0
+    frame.since = 0
+    if frame.linger != 0:
+        hold_gil(frame)
+        decref(frame.linger)
+        frame.linger = 0
+        release_gil(frame)
+
+
+@compiled
+def begin_collective(frame: Frame, x: int, out: int) -> None:
+    frame.peer = NOBODY
+    frame.x = x
+    frame.out = out

@@ -1,0 +1,141 @@
+"""One ring's shared memory: this rank's `Host` record for it, and Python's part in its waits."""
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import PeerError, UnavailableError
+from ...transport.group import RingGroup
+from ...transport.mailbox import Pending
+from ...transport.shortcuts import MISS, SENT
+from ...transport.waiting import MessageWait, Wait
+from . import library, mapping, regions
+from .geometry import MOST_RANKS, lay_out
+from .records import (
+    HEADER_BYTES,
+    KNOWN_LAYOUTS,
+    LINE,
+    NOBODY,
+    TILE_BYTES,
+    WORD,
+    Announcement,
+    End,
+    Frame,
+    Host,
+    Part,
+)
+
+_FRAGMENT_BYTES = 32 << 10
+"""Half of this is slightly faster where cores share a cache, but half as fast where they do not."""
+_STREAMED_MESSAGE_BYTES = 16 << 20
+_SPINS = 256
+_NOTICE_SECONDS = 0.5
+"""How long a rank that has abandoned a call gets to say why."""
+
+
+def words_of(record: ctypes.Structure | ctypes.Array[Any]) -> np.ndarray:
+    """`record` as an array that keeps it alive, which is how compiled code is handed it."""
+    return np.frombuffer(memoryview(record).cast("B"), np.int64)
+
+
+class Segment:
+    """Making it is collective."""
+
+    def __init__(self, group: RingGroup) -> None:
+        self.group = group
+        ring, rank, size = group.ring, group.rank, group.size
+        if size > MOST_RANKS:
+            raise UnavailableError(f"it serves at most {MOST_RANKS} ranks on a host, not {size}")
+        chunk = ring.settings.chunk
+        self.geometry = geometry = lay_out(size, chunk)
+        self._mapping = mapping.share(group, geometry.rank_bytes)
+        base = self._mapping.address
+        self.host = host = Host(rank=rank, size=size, step=1, can_pull=1, ring_size=ring.size)
+        host.spins = 0 if ring.family.crowded else _SPINS
+        host.deserter, host.headers = base, base + HEADER_BYTES
+        host.boards, host.board_bytes = base + geometry.boards, geometry.board_bytes
+        host.lanes, host.lane_stride = base + geometry.lanes, geometry.lane_stride
+        host.cells, host.pipe_bytes = geometry.cells, geometry.pipe_bytes
+        host.rank_bytes = geometry.rank_bytes
+        host.fragment = min(_FRAGMENT_BYTES, host.pipe_bytes // 4)
+        host.streamed_message = 16 * chunk(_STREAMED_MESSAGE_BYTES // 16)
+
+        def pipe(sender: int, receiver: int) -> int:
+            pipes = base + receiver * geometry.rank_bytes + geometry.pipes
+            return pipes + (sender - (sender > receiver)) * geometry.pipe_stride
+
+        self._kept: list[object] = []
+        self.known_layouts = np.zeros((size, KNOWN_LAYOUTS), np.int64)
+        self.outgoing, self.incoming = (End * size)(), (End * size)()
+        for peer in range(size):
+            self.outgoing[peer].pipe, self.incoming[peer].pipe = pipe(rank, peer), pipe(peer, rank)
+            self.outgoing[peer].known = self.known_layouts[peer].ctypes.data
+        host.outgoing, host.incoming = map(ctypes.addressof, (self.outgoing, self.incoming))
+        self._describe_process()
+
+    def bind(self, name: str) -> Any:
+        """The compiled entry point `name`, for this segment."""
+        return library.load().bind(name, words_of(self.host))
+
+    def close(self) -> None:
+        self.host.closed = 1
+        # A call that is still under way keeps this object, and with it the mapping, until it ends.
+        if not self.host.users:
+            self._mapping.unmap()
+            self._kept.clear()
+
+    def _describe_process(self) -> None:
+        group, host, ring = self.group, self.host, self.group.ring
+        depth = group.size.bit_length() + 1
+        processes = [ring.family.processes[ring.members[rank].rank] for rank in group.ranks]
+        local_ranks = np.full(ring.size, NOBODY, np.int64)
+        local_ranks[list(group.ranks)] = range(group.size)
+        host.local_ranks = self._keep(local_ranks)
+        host.pids = self._keep(np.array([process.pid for process in processes], np.int64))
+        host.sources = self._keep(np.empty(group.size, np.int64))
+        host.parts = self._keep(words_of((Part * group.size)()))
+        host.stack = self._keep(np.empty(depth, np.int64))
+        host.tiles = self._keep(np.empty(depth * 2 * TILE_BYTES + LINE, np.uint8)) + LINE & -LINE
+        host.own_announcement = self._keep(words_of(Announcement()))
+        host.state = ring.state.buffer_info()[0]
+        host.regions = regions.current.ctypes.data
+        host.none, host.ellipsis, host.miss, host.sent = map(id, (None, ..., MISS, SENT))
+        host.integer, host.list, host.tuple = map(id, (int, list, tuple))
+        host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)
+        self._kept.append(begin_wait := self._begin_wait)
+        host.begin_wait = id(begin_wait)
+
+    def _keep(self, array: np.ndarray) -> int:
+        self._kept.append(array)
+        return int(array.ctypes.data)
+
+    def _missing(self) -> Sequence[int]:
+        step, words = self.host.step, self._mapping.view().view(np.int64)
+        stride = HEADER_BYTES // WORD
+        flags = words[(1 + step % 2) * stride :: 2 * stride][: self.group.size].tolist()
+        return [rank for rank, flag in zip(self.group.ranks, flags, strict=True) if flag != step]
+
+    def _begin_wait(self, address: int) -> Callable[[], None]:
+        """What compiled code is to call between polls, in the wait that a `Frame` describes."""
+        frame, ring, ranks = Frame.from_address(address), self.group.ring, self.group.ranks
+        if frame.peer == NOBODY:
+            wait = Wait(ring, self._missing)
+        else:
+            name = "send" if frame.sending else "recv"
+            wait = MessageWait(ring, name, Pending(ranks[frame.peer], frame.tag))
+        deserter = ctypes.c_int64.from_address(self.host.deserter)
+        calm = time.monotonic()
+
+        def linger() -> None:
+            nonlocal calm
+            wait.linger()
+            if not deserter.value:
+                calm = time.monotonic()
+            elif time.monotonic() - calm > _NOTICE_SECONDS:
+                who = ring.name(ranks[deserter.value - 1])
+                ring.give_up(PeerError(f"{wait}: an exception took {who} out of a call"))
+
+        return linger
