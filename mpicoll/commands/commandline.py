@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 import click
 
 from .. import lifecycle, runtime
+from ..conformance.outputs import SCHEMA_VERSION
 from ..errors import MpicollError, UnavailableError, name_ranks
 from ..kernels import registry
 from ..runtime import launch
 from ..settings import Settings
 
-SCHEMA_VERSION = 1
 _BYTES_PER_RANK = 128 << 20
 _REPORT_SECONDS = 5.0
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}

@@ -10,10 +10,11 @@ from xml.etree import ElementTree
 import click
 
 from .._version import __version__
-from ..commands.commandline import SCHEMA_VERSION
 from . import text
 from .results import Report, Result
 
+SCHEMA_VERSION = 1
+"""Of every JSON report, the other commands' included."""
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
