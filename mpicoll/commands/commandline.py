@@ -15,6 +15,7 @@ import click
 
 from .. import lifecycle, runtime
 from ..conformance.outputs import SCHEMA_VERSION
+from ..conformance.text import format_table as format_table
 from ..errors import MpicollError, UnavailableError, name_ranks
 from ..kernels import registry
 from ..runtime import launch
@@ -182,12 +183,6 @@ def describe_world(hosts: Sequence[str]) -> str:
     """Say which ranks are where, and point out a world of one, which is seldom meant."""
     hint = "; for more ranks, give -n or use mpirun" if len(hosts) == 1 else ""
     return name_ranks(range(len(hosts)), hosts) + hint
-
-
-def format_table(rows: Sequence[Sequence[object]]) -> str:
-    """Lay out rows of equal length in left-aligned columns."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
 
 
 def host_memory() -> int:

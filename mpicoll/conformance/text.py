@@ -3,8 +3,8 @@
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 
-from ..commands.commandline import format_table
 from .cases import CALLS, DTYPES
 from .results import Report, Result
 
@@ -50,6 +50,12 @@ class ProgressBar:
         self._drawn += 1
         mark, self._mark = self._mark, "#"
         return mark + "|" * (self._done == self._total)
+
+
+def format_table(rows: Sequence[Sequence[object]]) -> str:
+    """Lay out rows of equal length in left-aligned columns."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
 
 
 def describe(report: Report) -> str:

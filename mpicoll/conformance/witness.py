@@ -4,6 +4,7 @@ When one rank crashes, launchers kill the others without warning, so no rank can
 say which case it was. Rank 0 tells this process, which the launcher does not know of.
 """
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -12,7 +13,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from ..commands.conformance.supervisor import print_through_supervisor
 from .compare import Fault
 from .outputs import Outputs
 from .results import Report, Result
@@ -21,6 +21,8 @@ GRACE = 2.0
 """Seconds for ranks that can still answer to do so, once time is up."""
 HUNG = "the backend hung"
 CRASHED = "a rank crashed or was killed"
+REPORT_VARIABLE = "MPICOLL_WITNESS_FILE"
+"""Names the file from which `mpicoll conformance -n`, the supervisor, prints the report."""
 _MAIN = (
     "import sys; sys.path[0] = sys.argv[1]; "
     "from mpicoll.conformance.witness import follow; follow(int(sys.argv[2]))"
@@ -70,7 +72,7 @@ def follow(descriptor: int) -> None:
     """The witness's own end."""
     line = Connection(descriptor)
     outputs, report = line.recv()
-    print_through_supervisor()
+    _print_through_supervisor()
     line.send("ready")
     current, since = None, time.monotonic()
     with suppress(EOFError, OSError):
@@ -96,3 +98,11 @@ def follow(descriptor: int) -> None:
     with suppress(OSError):
         os.write(2, b"\n")  # The progress bar's line is still open.
     outputs.publish(report)
+
+
+def _print_through_supervisor() -> None:
+    """Send standard output to the supervisor, if one is on this host, and have it wait for it."""
+    with suppress(KeyError, OSError):
+        words = os.open(os.environ[REPORT_VARIABLE], os.O_WRONLY | os.O_NOFOLLOW)
+        fcntl.flock(words, fcntl.LOCK_EX)
+        os.dup2(words, sys.stdout.fileno())

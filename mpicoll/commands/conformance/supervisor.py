@@ -5,19 +5,16 @@ witness leaves its report in a file, and this process prints it.
 """
 
 import fcntl
-import os
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NoReturn
 
+from ...conformance.witness import REPORT_VARIABLE
 from ...runtime import launch
 from ..commandline import ExitStatus, RankCommand
-
-_VARIABLE = "MPICOLL_WITNESS_FILE"
 
 
 class SupervisedCommand(RankCommand):
@@ -32,7 +29,7 @@ class SupervisedCommand(RankCommand):
             job.send_signal(number)
 
         with tempfile.NamedTemporaryFile(prefix="mpicoll-") as words:
-            environment = launch.launch_environment(mpiexec) | {_VARIABLE: words.name}
+            environment = launch.launch_environment(mpiexec) | {REPORT_VARIABLE: words.name}
             job = subprocess.Popen([mpiexec, "-n", str(count), *command], env=environment)
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, forward)
@@ -41,11 +38,3 @@ class SupervisedCommand(RankCommand):
             if sys.stdout.buffer.write(words.read()):
                 status = ExitStatus.FAILED
         sys.exit(128 + forwarded[0] if forwarded else status)
-
-
-def print_through_supervisor() -> None:
-    """Send standard output to the supervisor, if one is on this host, and have it wait for it."""
-    with suppress(KeyError, OSError):
-        words = os.open(os.environ[_VARIABLE], os.O_WRONLY | os.O_NOFOLLOW)
-        fcntl.flock(words, fcntl.LOCK_EX)
-        os.dup2(words, sys.stdout.fileno())
