@@ -7,6 +7,7 @@ happens in a child process, out of reach of the program's own Numba settings.
 import ctypes
 import fcntl
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,17 +21,12 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from ... import dtypes
 from ...errors import UnavailableError
-from ...transport import matching, state
 from .kernel_names import Kernel, every_kernel
+from .target import ENTRY_PREFIX, processor
 
-ENTRY_PREFIX = "mpicoll_entry_"
-ENTRIES = (
-    *("attempt", "replay", "replay_in_turn", "call_key", "rows_key"),
-    *("poll", "push", "pull", "exchange", "exchange_pickles", "layout_key"),
-    *("survey", "locate", "pack", "unpack"),
-)
+_COMPILED = Path(__file__).with_name("compiled")
+_RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _BUILD_SECONDS = 300
 _LOCK_SECONDS = 60
 _DIGEST_BYTES = 16
@@ -55,32 +51,29 @@ class Library:
     def __init__(self, code: bytes) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        # The older linker maps each section alone, and aborts if two land over 2 GiB apart.
+        self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for symbol in (*(ENTRY_PREFIX + n for n in ENTRIES), *(k.symbol for k in every_kernel())):
-            builder.export_symbol(symbol)
-        self._linker = llvm.create_lljit_compiler(suppress_errors=True)
-        self._symbols = builder.link(self._linker, "mpicoll")
-        self._methods = {
-            name: _MethodDefinition(
-                name.encode(), self._symbols[ENTRY_PREFIX + name], _METH_FASTCALL
-            )
-            for name in ENTRIES
-        }
+        self._linked = builder.export_symbol(every_kernel()[0].symbol).link(self._linker, "mpicoll")
+        self._symbols: dict[str, Any] = {}
+        self._methods: dict[str, _MethodDefinition] = {}
         # Functions made from it may be called, and are freed, while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def kernel(self, kernel: Kernel) -> int:
-        return int(self._symbols[kernel.symbol])
+        return self._address(kernel.symbol)
 
     def bind(self, name: str, owner: object) -> Any:
         """Entry point `name` as a built-in function whose `self` is `owner`."""
-        return _new_function(self._methods[name], owner, None)
+        method = _MethodDefinition(
+            name.encode(), self._address(ENTRY_PREFIX + name), _METH_FASTCALL
+        )
+        return _new_function(self._methods.setdefault(name, method), owner, None)
 
-
-def processor() -> tuple[str, str, str]:
-    """LLVM's triple, name and features for this machine."""
-    features = llvm.get_host_cpu_features().flatten()
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+    def _address(self, symbol: str) -> int:
+        if symbol not in self._symbols:
+            self._symbols.setdefault(symbol, self._linker.lookup("mpicoll", symbol))
+        return int(self._symbols[symbol][symbol])
 
 
 @cache
@@ -93,11 +86,28 @@ def load() -> Library:
 
 
 def _fingerprint() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    sources += [Path(str(module.__file__)) for module in (dtypes, matching, state)]
     facts = repr((processor(), llvmlite.__version__, sys.version_info[:2], object.__basicsize__))
-    content = b"".join([facts.encode(), *(source.read_bytes() for source in sources)])
+    content = b"".join([facts.encode(), *(text for _, text in sorted(_sources().items()))])
     return blake2b(content, digest_size=_DIGEST_BYTES).hexdigest()
+
+
+def _sources() -> dict[Path, bytes]:
+    """The compiled code's files, and all of the package's that they import, however indirectly."""
+    sources: dict[Path, bytes] = {}
+    pending = list(_COMPILED.glob("*.py"))
+    while pending:
+        if (path := pending.pop()) in sources or not path.is_file():
+            continue
+        sources[path] = path.read_bytes()
+        for dots, module, names in _RELATIVE_IMPORT.findall(sources[path].decode()):
+            origin = path.parents[len(dots) - 1].joinpath(*module.split("."))
+            if not origin.is_dir():
+                pending.append(origin.with_suffix(".py"))
+                continue
+            for name in re.findall(r"(\w+)(?: as \w+)?", names.partition("#")[0]):
+                places = origin / f"{name}.py", origin / name / "__init__.py"
+                pending.append(next(filter(Path.is_file, places), origin / "__init__.py"))
+    return sources
 
 
 def _cache_folder() -> Path | None:

@@ -1,5 +1,6 @@
 """Compiling everything into one object file: `python -m` this, with a path to write it to."""
 
+import pkgutil
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -7,17 +8,15 @@ from pathlib import Path
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from ..library import ENTRY_PREFIX, processor
+from ..target import ENTRY_PREFIX, processor
 from . import language
 from .vectors import define_kernels
-
-_ENTRY_MODULES = ("collectives", "replay", "pipes", "messages", "lists")
 
 
 def link(target: llvm.TargetMachine) -> llvm.ModuleRef:
     """The whole library, optimised for `target`."""
-    for name in _ENTRY_MODULES:
-        import_module(f".{name}", __package__)
+    for found in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        import_module(f".{found.name}", __package__)
     own = ir.Module()
     own.triple, own.data_layout = target.triple, str(target.target_data)
     language.define_primitives(own)
