@@ -11,6 +11,7 @@ from ..backend import CONTRACT_VERSION, Backend, Memory, Path
 from ..collectives import Collective
 from ..dtypes import DType
 from ..errors import CollectiveTimeoutError, PeerError, UnavailableError
+from ..runtime.watchdog import say
 from ..transport.group import RingGroup
 from .channel import Channel
 
@@ -26,6 +27,8 @@ _BUILT_IN = {
 }
 _DEVICES = ("cuda", "mlu", "xpu")
 """The built-in backends that are named after the type of their device."""
+_told_of_slowness = False
+"""Whether a ring of this process has had to settle for the reference, and has said so."""
 
 T = TypeVar("T")
 
@@ -213,10 +216,16 @@ class Backends:
             backend.close()
 
     def _start_fastest(self) -> None:
+        global _told_of_slowness
+        group = self._group
         try:
-            self._start("shm" if self._group.local_size == self._group.size else "twolevel")
+            self._start("shm" if group.local_size == group.size else "twolevel")
         except UnavailableError as error:
             self._passed_over.append(str(error))
+            told, _told_of_slowness = _told_of_slowness, True
+            if not any(group.allgather_object(told)) and group.rank == 0:
+                reason = " ".join(str(error).split())
+                say(f"using the slower backend 'reference', because {reason}")
 
     def _start(self, name: str) -> None:
         def probed() -> type[Backend]:
