@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from ..communicator import Communicator, by_id
 from ..errors import UnavailableError
+from ..runtime import torchrun
 from ..world import init
 from .group import NAME, ProcessGroup
 from .store import Store
@@ -29,6 +30,7 @@ def _rendezvous(url: str, **ignored: Any) -> Iterator[tuple[Store, int, int]]:
     asked = dict(parse_qsl(urlparse(url).query))
     _require_place(world, int(asked.get("rank", -1)), int(asked.get("world_size", -1)))
     _close_store()
+    torchrun.set_variables(world)
     _store = Store(world)
     yield _store, world.rank, world.size
 
