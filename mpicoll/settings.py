@@ -24,6 +24,8 @@ class Settings:
     fallback: bool = True
     chunk_bytes: int | None = None
     """An upper bound on every chunk, so that tests cross each boundary with little data."""
+    device_order: str = "exact"
+    """Who orders the float sums of device arrays: mpicoll ("exact") or the "vendor"."""
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -31,6 +33,8 @@ class Settings:
         settings = cls()
         if text := _variable("MPICOLL_BACKEND"):
             settings = settings.given(backend=text)
+        if text := _variable("MPICOLL_DEVICE_ORDER"):
+            settings = settings.given(device_order=text)
         if text := _variable("MPICOLL_TIMEOUT"):
             try:
                 settings = settings.given(timeout=None if text == "none" else float(text))
@@ -50,7 +54,11 @@ class Settings:
         return replace(self, chunk_bytes=int(text) if text else None)
 
     def given(
-        self, backend: Any = UNSET, timeout: Any = UNSET, fallback: Any = UNSET
+        self,
+        backend: Any = UNSET,
+        timeout: Any = UNSET,
+        fallback: Any = UNSET,
+        device_order: Any = UNSET,
     ) -> "Settings":
         """These settings with the arguments that the caller gave."""
         if backend is not UNSET and not isinstance(backend, str):
@@ -60,6 +68,7 @@ class Settings:
             backend=self.backend if backend is UNSET else backend.strip().lower(),
             timeout=self.timeout if timeout is UNSET else check_timeout(timeout),
             fallback=self.fallback if fallback is UNSET else bool(fallback),
+            device_order=self.device_order if device_order is UNSET else _order(device_order),
         )
 
     def chunk(self, usual: int) -> int:
@@ -76,6 +85,14 @@ def check_timeout(timeout: Any) -> float | None:
     if not float(timeout) > 0:
         raise ValueError(f"timeout must be positive, or None for no limit; got {timeout}")
     return None if math.isinf(timeout) else float(timeout)
+
+
+def _order(value: Any) -> str:
+    if (order := str(value).strip().lower()) not in ("exact", "vendor"):
+        raise ValueError(
+            f"device_order (or MPICOLL_DEVICE_ORDER) must be 'exact' or 'vendor', got {value!r}"
+        )
+    return order
 
 
 def _variable(name: str) -> str:

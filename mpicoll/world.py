@@ -1,7 +1,7 @@
 """Where a program gets its rings."""
 
 import threading
-from typing import Any
+from typing import Any, Literal
 
 from . import lifecycle, runtime
 from .communicator import Communicator, by_id
@@ -19,13 +19,21 @@ def init(
     backend: str = UNSET,
     timeout: float | None = UNSET,
     fallback: bool = UNSET,
+    device_order: Literal["exact", "vendor"] = UNSET,
 ) -> Communicator:
     """Ring 0, of all ranks, or with an mpi4py communicator a new ring of its ranks. Collective.
 
     `backend` defaults to MPICOLL_BACKEND or "auto", `timeout` to MPICOLL_TIMEOUT or 1800 seconds,
     and `fallback` to True. Ring 0 is shared, and stays open until each `init` has had its `close`.
+    `device_order` defaults to MPICOLL_DEVICE_ORDER or "exact", with which device arrays reduce to
+    the same bits as host arrays; with "vendor", the vendor's library picks the order.
     """
-    given = {"backend": backend, "timeout": timeout, "fallback": fallback}
+    given = {
+        "backend": backend,
+        "timeout": timeout,
+        "fallback": fallback,
+        "device_order": device_order,
+    }
 
     def choose() -> Settings:
         return Settings.from_environment().given(**given)

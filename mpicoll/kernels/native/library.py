@@ -23,6 +23,7 @@ import llvmlite.binding as llvm
 
 from ...errors import UnavailableError
 from .kernel_names import Kernel, every_kernel
+from .mapping import memory_file
 from .target import ENTRY_PREFIX, processor
 
 _COMPILED = Path(__file__).with_name("compiled")
@@ -165,7 +166,7 @@ def _build() -> bytes:
     environment = {name: v for name, v in os.environ.items() if not name.startswith("NUMBA_")}
     # The linked whole is optimised once, in place of each function and again in each caller.
     environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    with open(os.memfd_create("mpicoll-build"), "rb") as output:
+    with open(memory_file("mpicoll-build"), "rb") as output:
         descriptor = output.fileno()
         command = ["-P", "-m", f"{__package__}.compiled.build", f"/proc/self/fd/{descriptor}"]
         child = subprocess.run(

@@ -19,6 +19,18 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_MFD_CLOEXEC = 1
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file in no file system. conda's Python lacks os.memfd_create."""
+    if (descriptor := _libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise _last_error()
+    return int(descriptor)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class Mapping:
@@ -28,7 +40,7 @@ class Mapping:
         access = mmap.PROT_READ | mmap.PROT_WRITE
         self.address: int = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, 0)
         if self.address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise _last_error()
         self.unmap = weakref.finalize(self, _libc.munmap, self.address, nbytes)
         self.unmap.atexit = False
         _libc.madvise(self.address, nbytes, mmap.MADV_HUGEPAGE)
@@ -60,7 +72,7 @@ def share(group: RingGroup, part_bytes: int) -> Mapping:
                 return None
             if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
                 raise UnavailableError(f"{nbytes} bytes are more than the host has")
-            descriptor = kept(os.memfd_create("mpicoll"))
+            descriptor = kept(memory_file("mpicoll"))
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, nbytes)
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
