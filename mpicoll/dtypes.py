@@ -32,6 +32,7 @@ REDUCTIONS: dict[str, tuple[DType, ...]] = {
 }
 """Each reduction, with the dtypes it is defined for."""
 
+_NAMES = {dtype: str(dtype) for dtype in REDUCIBLE}
 _ON_BOOL = {"sum": "bor", "max": "bor", "prod": "band", "min": "band"}
 
 
@@ -79,15 +80,23 @@ def check_reduction(op: object, dtype: DType) -> str:
     return reduction
 
 
-@lru_cache(maxsize=256)
+def has_gaps(dtype: DType) -> bool:
+    """Whether some of an element's bytes belong to no field, as in a view of some fields."""
+    if dtype.names is None:
+        return dtype.subdtype is not None and has_gaps(dtype.base)
+    fields = sorted((dtype.fields[name][1], name) for name in dtype.names)  # type: ignore[index]
+    ends = [0, *(offset + dtype[name].itemsize for offset, name in fields)]
+    starts = [*(offset for offset, _ in fields), dtype.itemsize]
+    return starts != ends or any(has_gaps(dtype[name]) for name in dtype.names)
+
+
 def encode(dtype: DType) -> str | bytes:
-    """A form of `dtype` that is quick to send and that `decode` restores."""
-    return str(dtype) if dtype in REDUCIBLE else pickle.dumps(dtype)
+    """A form of `dtype` that is quick to send, cannot change and that `decode` restores."""
+    return _NAMES.get(dtype) or pickle.dumps(dtype)
 
 
-@lru_cache(maxsize=256)
 def decode(encoded: str | bytes) -> DType:
-    """The dtype that `encode` was given."""
+    """The dtype that `encode` was given. A record's is new each time, as its names can change."""
     dtype: DType = np.dtype(encoded) if isinstance(encoded, str) else pickle.loads(encoded)
     return dtype
 

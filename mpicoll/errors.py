@@ -1,7 +1,8 @@
 """The exceptions that mpicoll raises, and the wording that their messages share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from types import MappingProxyType
 
 
 class MpicollError(RuntimeError):
@@ -14,6 +15,9 @@ class MismatchError(MpicollError):
 
 class PeerError(MpicollError):
     """Another rank left, died, gave up on the ring or passed bad arguments."""
+
+    rejections: Mapping[int, str] = MappingProxyType({})
+    """If the cause is bad arguments, so that the ring still works: each such rank's error."""
 
 
 class CollectiveTimeoutError(MpicollError, TimeoutError):

@@ -147,10 +147,12 @@ def reconcile(requests: Sequence[Request], rank: int, hosts: Sequence[str]) -> R
         first = requests[faulty[0]]
         alike = [peer for peer in faulty if requests[peer].error == first.error]
         rest = sorted(set(faulty) - set(alike))
-        raise PeerError(
+        error = PeerError(
             f"{name}: {name_ranks(alike, hosts)} passed bad arguments to {first.name}: "
             f"{first.error}" + (f"; so did {name_ranks(rest, hosts)}" if rest else "")
         )
+        error.rejections = {peer: str(requests[peer].error) for peer in faulty}
+        raise error
     completed = [_complete(request, requests) for request in requests]
     variants: dict[tuple[Any, ...], list[int]] = {}
     for peer, request in enumerate(completed):
