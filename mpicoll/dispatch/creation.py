@@ -61,6 +61,7 @@ def split(
     parent = engine.ring
     try:
         color = None if color is None else as_integer("color", color)
+        color = None if color == parent.family.MPI.UNDEFINED else color
         key, ring_id, settings = as_integer("key", key), _check_id(ring_id), choose()
         registry.check_name(settings.backend)
     except (TypeError, ValueError) as error:

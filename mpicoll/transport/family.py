@@ -6,6 +6,7 @@ timeout, and their number is not bound by MPI's few thousand contexts.
 
 import pickle
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,12 @@ _CREATE_TAG = 1
 """Some MPI libraries let MPI_Comm_create_group's own messages meet ordinary ones."""
 COLLECTIVE, ENVELOPE, PAYLOAD = range(2, 5)
 _TAGS_PER_PORT = 3
+_IDLE_PROBES = 8
+"""After so many quick probes in a row, MPI has nothing to do."""
+_COLD_PROBES = 4
+"""So many may be slow for no other reason than that the thread has slept."""
+_SLOW_FACTOR = 3
+_DRIVE_NANOSECONDS = 300_000
 
 abandoned: list[Any] = []
 """Requests that MPI may still complete, with their memory. Never freed."""
@@ -54,10 +61,7 @@ class Family:
             everyone = mpi.allgather((host, first_on_host, processes.identify()))
         self.hosts = _name_hosts([(name, first) for name, first, _ in everyone])
         self.processes: list[processes.Process] = [process for *_, process in everyone]
-        # Launchers pin ranks, so only the union of the masks tells how many cores they have.
-        neighbours = [r for r, other in enumerate(self.processes) if other.shares_kernel()]
-        cores = frozenset().union(*(self.processes[r].cores for r in neighbours))
-        self.crowded = len(neighbours) > len(cores)
+        self.crowded = processes.are_crowded([p for p in self.processes if p.shares_kernel()])
         self._most_ports = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) // _TAGS_PER_PORT - 1
         self._timeout = timeout
         self._next_port = 0
@@ -66,6 +70,28 @@ class Family:
         self._status = MPI.Status()
         self.early: list[tuple[int, tuple[Any, ...]]] = []
         self.lock = threading.RLock()
+        self._idle_probe = min(self._time_probe() for _ in range(_IDLE_PROBES))
+
+    @threads.uses_mpi
+    def drive(self) -> bool:
+        """Probe for as long as MPI seems to be moving some transfer. Returns whether it did.
+
+        MPI works only while it is called, and nothing tells whether the program has left it
+        anything to do, except that a probe then takes longer.
+        """
+        slow = quick = spent = 0
+        with self.lock, suppress(self.MPI.Exception):
+            while self.mpi and quick < _IDLE_PROBES and spent < _DRIVE_NANOSECONDS:
+                spent += (took := self._time_probe())
+                self._idle_probe = min(self._idle_probe, took)
+                is_slow = took > _SLOW_FACTOR * self._idle_probe
+                slow, quick = slow + is_slow, 0 if is_slow else quick + 1
+        return slow > _COLD_PROBES
+
+    def _time_probe(self) -> int:
+        began = time.perf_counter_ns()
+        self.mpi.Iprobe(self.rank, _CREATE_TAG)
+        return time.perf_counter_ns() - began
 
     def open_port(self) -> int:
         with self.lock:

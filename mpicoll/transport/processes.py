@@ -1,7 +1,10 @@
-"""Recognising a process, and seeing that it has died, through Linux's /proc."""
+"""What Linux's /proc tells of a process: who it is, how many cores it has, and that it died."""
 
 import os
 import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +13,14 @@ _STATE, _FLAGS, _START_TIME = 0, 6, 19
 _EXITING = 0x4
 """Linux's PF_EXITING. It is set before the memory is freed, which can take seconds."""
 _FRESH_FOR = 0.1
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+class Quota(NamedTuple):
+    """A cgroup's limit on the CPU time of all its processes."""
+
+    cgroup: int
+    cores: float
 
 
 class Process(NamedTuple):
@@ -19,6 +30,7 @@ class Process(NamedTuple):
     boot: str
     namespace: int
     cores: frozenset[int]
+    quotas: tuple[Quota, ...]
 
     def shares_kernel(self) -> bool:
         return self.boot == _whereabouts()[0]
@@ -52,7 +64,34 @@ def _has_died(pid: int, started: bytes, moment: float) -> bool:
 def identify() -> Process:
     status = _status(os.getpid())
     cores = frozenset(os.sched_getaffinity(0))
-    return Process(os.getpid(), status[_START_TIME] if status else None, *_whereabouts(), cores)
+    started = status[_START_TIME] if status else None
+    return Process(os.getpid(), started, *_whereabouts(), cores, tuple(_quotas()))
+
+
+def are_crowded(neighbours: Sequence[Process]) -> bool:
+    """Whether these processes of one machine cannot all run at once."""
+    # Launchers pin ranks, so only the union of the masks tells how many cores they have.
+    cores = frozenset().union(*(each.cores for each in neighbours))
+    sharers = Counter(quota for each in neighbours for quota in each.quotas)
+    return len(neighbours) > len(cores) or any(n > quota.cores for quota, n in sharers.items())
+
+
+def _quotas() -> Iterator[Quota]:
+    """Those of this process's cgroup and of all above it, in either version of cgroups."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text(errors="surrogateescape").splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            # A container may see its own cgroup as the root, and yet be told the whole name.
+            for place in (own := Path(name.lstrip("/")), *own.parents):
+                folder = _CGROUP_ROOT / controllers / place
+                with suppress(OSError, ValueError):
+                    text = " ".join((folder / file).read_text() for file in files)
+                    limit, period = map(int, text.split())
+                    if limit > 0:
+                        yield Quota(folder.stat().st_ino, limit / period)
 
 
 @cache

@@ -277,6 +277,12 @@ def _serve(activity: object) -> bool:
     return moved
 
 
+def drive_mpi() -> bool:
+    """Let MPI move the program's own transfers. Returns whether it seems to have some."""
+    family = next(iter(tuple(listening)), None)
+    return family is not None and not threads.must_hand_over() and family.drive()
+
+
 def hear_notices(family: Family, activity: object) -> None:
     """Should MPI fail in this, the rings that it concerns are broken, and their calls raise."""
     try:

@@ -1,6 +1,7 @@
 """The one way a rank waits: politely, serving its messages, and never for ever."""
 
 import ctypes
+import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -9,10 +10,13 @@ from ..runtime import watchdog
 from . import state
 from .mailbox import ANY, DRAIN_LIMIT, Pending, Receive
 from .pace import IDLE_SHARE
-from .ring import Ring, serve
+from .ring import Ring, drive_mpi, serve
 
 _SPIN = 100e-6
 _SLEEP_AFTER = 4e-3
+_POLL_TIME = 1.0
+"""For so long a rank with a core of its own stays awake in a call, as waking takes 50 µs."""
+_POLL_REST = 1e-3
 _SLEEP_SHARE = 32
 """A sleep lasts this fraction of the wait so far."""
 _LONGEST_SLEEP = 10e-3
@@ -40,6 +44,10 @@ class Backoff:
     def sleep_time(self) -> float:
         return min(self.waited / _SLEEP_SHARE, _LONGEST_SLEEP)
 
+    @property
+    def may_sleep(self) -> bool:
+        return time.monotonic() - self._active >= _SLEEP_AFTER
+
     def spin(self, ring: Ring) -> bool:
         """Whether the wait is still so short that the caller is to poll again at once."""
         if self.waited >= _SPIN:
@@ -52,16 +60,18 @@ class Backoff:
         """Do `chore`, serve all rings once, and give up the core if that moved nothing."""
         began = time.monotonic()
         chore()
-        if serve(activity):
+        if serve(activity) or (self.may_sleep and drive_mpi()):
             self._active = began
-            return
-        quiet = began - self._active
-        if quiet < _SLEEP_AFTER:
-            yield_core()
+        elif self.may_sleep:
+            time.sleep(self._rest(began))
         else:
-            # With very many rings, serving them is itself the cost to keep small.
-            longest = min(max(_LONGEST_SLEEP, (time.monotonic() - began) / IDLE_SHARE), 0.25)
-            time.sleep(min(quiet / _SLEEP_SHARE, longest))
+            yield_core()
+
+    def _rest(self, began: float) -> float:
+        """How long to rest after a fruitless turn that started at `began`."""
+        # With very many rings, serving them is itself the cost to keep small.
+        longest = min(max(_LONGEST_SLEEP, (time.monotonic() - began) / IDLE_SHARE), 0.25)
+        return min((began - self._active) / _SLEEP_SHARE, longest)
 
 
 class Wait(Backoff):
@@ -75,6 +85,9 @@ class Wait(Backoff):
         self._checked = self.since
         self._asked: float | None = None
         self._reported = False
+        # Any other thread may share its core with the program's own work.
+        is_main = threading.current_thread() is threading.main_thread()
+        self._poll_time = _POLL_TIME if is_main and not ring.family.crowded else 0.0
 
     def __str__(self) -> str:
         return f"{(self.ring.last_calls() or ['start-up'])[-1]} on ring {self.ring.ring_id}"
@@ -82,6 +95,10 @@ class Wait(Backoff):
     def restart(self) -> None:
         super().restart()
         self._asked, self._reported = None, False
+
+    @property
+    def may_sleep(self) -> bool:
+        return self.waited >= self._poll_time and super().may_sleep
 
     def until(self, done: Callable[[], bool]) -> None:
         while not done():
@@ -99,6 +116,19 @@ class Wait(Backoff):
         except BaseException as error:
             self.ring.give_up(error)
         self.check()
+
+    def take_turn(self) -> float:
+        """`linger`, for compiled code, which rests by itself. Returns for how many seconds."""
+        began = time.monotonic()
+        try:
+            if serve(self) | drive_mpi():
+                self._active = began
+        except BaseException as error:
+            self.ring.give_up(error)
+        self.check()
+        if self._active != self.since and began - self._active < _SLEEP_AFTER:
+            return 0.0  # More may follow of what has just moved.
+        return max(self._rest(began), 0.0 if self.may_sleep else _POLL_REST)
 
     def check(self) -> None:
         """Raise, and break the ring, if waiting is in vain."""

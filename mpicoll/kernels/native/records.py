@@ -49,11 +49,13 @@ class Host(ctypes.Structure):
     users: int
     """How many calls, in any thread, may touch the segment."""
     spins: int
-    """How often a wait polls before it yields the core."""
+    """0 if the ranks outnumber the cores, so that a wait must yield its own at once."""
     state: int
     """The ring's words, see rings.state."""
     deserter: int
     """A shared word: one more than the rank that last abandoned a call."""
+    bell: int
+    """The two shared words of compiled.doorbell."""
     headers: int
     boards: int
     board_bytes: int
@@ -108,6 +110,12 @@ class Frame(ctypes.Structure):
     """Python's thread state, while the GIL is released."""
     spins: int
     since: int
+    due: int
+    """When Python's next turn at waiting is, or 0 while the wait spins."""
+    sleeps: int
+    """Whether to sleep until then."""
+    armed: int
+    ticket: int
     linger: int
     peer: int
     """Whom a message waits for; NOBODY in a collective."""

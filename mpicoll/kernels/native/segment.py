@@ -55,7 +55,7 @@ class Segment:
         base = self._mapping.address
         self.host = host = Host(rank=rank, size=size, step=1, can_pull=1, ring_size=ring.size)
         host.spins = 0 if ring.family.crowded else _SPINS
-        host.deserter, host.headers = base, base + HEADER_BYTES
+        host.deserter, host.bell, host.headers = base, base + WORD, base + HEADER_BYTES
         host.boards, host.board_bytes = base + geometry.boards, geometry.board_bytes
         host.lanes, host.lane_stride = base + geometry.lanes, geometry.lane_stride
         host.cells, host.pipe_bytes = geometry.cells, geometry.pipe_bytes
@@ -131,7 +131,8 @@ class Segment:
 
         def linger() -> None:
             nonlocal calm
-            wait.linger()
+            rest = wait.take_turn()
+            frame.due, frame.sleeps = time.monotonic_ns() + int(rest * 1e9), wait.may_sleep
             if not deserter.value:
                 calm = time.monotonic()
             elif time.monotonic() - calm > _NOTICE_SECONDS:

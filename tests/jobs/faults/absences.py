@@ -260,7 +260,7 @@ def an_exception_in_mid_call_breaks_the_ring_on_all(comm):
 @scenario
 def a_waiting_rank_leaves_its_core_alone(comm):
     def measure():
-        time.sleep(1)
+        time.sleep(1.3)
         before = time.process_time(), time.monotonic()
         time.sleep(0.7)
         return (time.process_time() - before[0]) / (time.monotonic() - before[1])
@@ -269,7 +269,7 @@ def a_waiting_rank_leaves_its_core_alone(comm):
         with comm.dup() as ring, ThreadPoolExecutor() as pool:
             warm_up(ring)
             if comm.rank == CULPRIT:
-                time.sleep(1.8)
+                time.sleep(2.1)
                 continue
             share = pool.submit(measure)
             with raises(PeerError):

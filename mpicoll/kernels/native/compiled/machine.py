@@ -14,7 +14,10 @@ _CACHE_LINE = ir.VectorType(I64, LINE // WORD)
 _ODD_MULTIPLIER = 0x9E3779B97F4A7C15
 _MXCSR_DEFAULT, _MXCSR_CONTROLS = 0x1F80, 0xFFC0
 _CLOCK_MONOTONIC = 1
-_ARM_YIELD = 1
+_ARM_FULL_SYSTEM = 15
+_FUTEX_ON_X86, _FUTEX_ON_ARM = 202, 98
+_FUTEX_WAIT_BITSET, _FUTEX_WAKE_BITSET = 9, 10
+_EVERY_SLEEPER = 2**31 - 1
 _AHEAD_BYTES = 4096
 """The processor's own prefetching is too short for lines in the cache of a distant core."""
 _READ_DATA_AND_KEEP = 0, 3, 1
@@ -89,6 +92,21 @@ def store_release(b: Builder, address: Any, value: Any) -> None:
 
 
 @primitive
+def fetch_add(b: Builder, address: Any, value: Any) -> Any:
+    return b.atomic_rmw("add", pointer(b, address), value, "seq_cst")
+
+
+@primitive
+def fetch_and(b: Builder, address: Any, value: Any) -> Any:
+    return b.atomic_rmw("and", pointer(b, address), value, "seq_cst")
+
+
+@primitive
+def fetch_or(b: Builder, address: Any, value: Any) -> Any:
+    return b.atomic_rmw("or", pointer(b, address), value, "seq_cst")
+
+
+@primitive
 def fence(b: Builder) -> None:
     b.fence("seq_cst")
 
@@ -98,7 +116,28 @@ def relax(b: Builder) -> None:
     if _is_x86(b):
         _call(b, "llvm.x86.sse2.pause")
     else:
-        _call(b, "llvm.aarch64.hint", I32(_ARM_YIELD))
+        # `yield` takes no time at all on Neoverse cores.
+        _call(b, "llvm.aarch64.isb", I32(_ARM_FULL_SYSTEM))
+
+
+def _futex(b: Builder, address: Any, action: int, value: Any, time: Any, bits: Any) -> None:
+    number = I64(_FUTEX_ON_X86 if _is_x86(b) else _FUTEX_ON_ARM)
+    _call(b, "syscall", number, address, I64(action), value, time, I64(0), bits, result=I64)
+
+
+@primitive
+def futex_wait(b: Builder, address: Any, expected: Any, deadline: Any, bits: Any) -> None:
+    """If the low half of the word is as `expected`, sleep until woken or until `nanoseconds()`."""
+    time = b.ptrtoint(b.alloca(I64, 2), I64)
+    for i, part in enumerate((b.udiv, b.urem)):
+        b.store(part(deadline, I64(10**9)), _word(b, time, I64(i)))
+    _futex(b, address, _FUTEX_WAIT_BITSET, expected, time, bits)
+
+
+@primitive
+def futex_wake(b: Builder, address: Any, bits: Any) -> None:
+    """Wake all that sleep at `address` with any of `bits`."""
+    _futex(b, address, _FUTEX_WAKE_BITSET, I64(_EVERY_SLEEPER), I64(0), bits)
 
 
 @primitive

@@ -8,6 +8,7 @@ read, which is already in its cache.
 import ctypes
 
 from ..records import BOARD, HEADER, HEADER_BYTES, WORD, Frame, Host, Part, Plan
+from .doorbell import wake_all
 from .language import compiled, view_as
 from .machine import load, load_acquire, store, store_release
 from .waiting import end_wait, linger, pause_briefly
@@ -72,6 +73,8 @@ def await_flags(host: Host, frame: Frame, signature: int) -> int:
                 return RAISED
         if load(theirs, _SIGNATURE) != signature:
             outcome = DISAGREED
+    # Whoever came last is awake to get here.
+    wake_all(host)
     end_wait(frame)
     host.step = step + 1
     return outcome

@@ -1,14 +1,18 @@
 """Waiting in compiled code: spin, then release the GIL and yield, then let Python do the waiting.
 
-Python's turn is what serves messages, notices signals and lost ranks, and sleeps.
+Python's turn is what serves messages, and notices signals and lost ranks. It also says when its
+next turn is due, and whether to poll until then or to sleep on the doorbell.
 """
 
 from ....transport.state import ABANDONED, GATE, MAIL
 from ..records import NOBODY, Frame, Host
+from .doorbell import arm, sleep
 from .language import address_of, compiled, external, on_stack, view_as
 from .machine import fence, load, nanoseconds, relax, store, store_release
 from .python_api import call, call_with, decref, from_integer
 
+_SPIN_NANOSECONDS = 6_000
+_SPINS_BETWEEN_CLOCKS = 32
 _PATIENCE_NANOSECONDS = 1_000_000
 KEEP_GIL_BYTES = 32 << 10
 """Below this, a call that need not wait is over sooner than the GIL could change hands."""
@@ -34,19 +38,34 @@ def hold_gil(frame: Frame) -> None:
 
 
 @compiled
-def pause_briefly(host: Host, frame: Frame) -> bool:
-    """Call between polls. False once the wait has outlasted compiled code's patience."""
+def _goes_on_spinning(frame: Frame) -> bool:
+    """The budget is one of time, as a spin lasts from 1 to 50 ns, depending on the processor."""
     frame.spins += 1
-    if frame.spins <= host.spins:
+    if frame.spins % _SPINS_BETWEEN_CLOCKS:
+        return True
+    now = nanoseconds()
+    if frame.since == 0:
+        frame.since = now
+    return now - frame.since < _SPIN_NANOSECONDS
+
+
+@compiled
+def pause_briefly(host: Host, frame: Frame) -> bool:
+    """Call between polls. False when it is Python's turn, through `linger`."""
+    if frame.due == 0 and host.spins and _goes_on_spinning(frame):
         relax()
         return True
     release_gil(frame)
     now = nanoseconds()
-    if frame.since == 0:
-        frame.since = now
-    if now - frame.since >= _PATIENCE_NANOSECONDS:
+    if frame.due == 0:
+        frame.due = now + _PATIENCE_NANOSECONDS
+    if now >= frame.due:
         return False
-    _yield_core()
+    if frame.armed and frame.sleeps:
+        sleep(host, frame.ticket, frame.due)
+        frame.due = now  # The news may be a message, which only Python's turn takes in.
+    else:
+        _yield_core()
     return True
 
 
@@ -83,15 +102,18 @@ def linger(host: Host, frame: Frame) -> bool:
         address = from_integer(address_of(frame))
         frame.linger = call_with(host.begin_wait, address) if address != 0 else 0
         decref(address)
+    frame.armed = frame.sleeps
+    if frame.armed:
+        frame.ticket = arm(host)
     return in_python(host, frame, frame.linger)
 
 
 @compiled
 def end_wait(frame: Frame) -> None:
     """Note progress, so that the next wait starts afresh."""
-    frame.spins = 0
-    frame.since = 0
+    frame.spins = frame.since = frame.due = 0
     if frame.linger != 0:
+        frame.sleeps = frame.armed = 0
         hold_gil(frame)
         decref(frame.linger)
         frame.linger = 0
