@@ -4,7 +4,9 @@ MPI_Finalize waits for every rank, so after an error it would turn the report in
 """
 
 import atexit
+import ctypes
 import io
+import operator
 import os
 import sys
 import threading
@@ -12,7 +14,7 @@ import time
 import traceback
 from contextlib import redirect_stderr, suppress
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import runtime
 from .dispatch import progress, service
@@ -26,12 +28,15 @@ _CLEANUP_TIME = 2.0
 """Seconds that other threads and exit handlers get after an uncaught exception."""
 _OTHERS_TIME = 1.0
 """Seconds that the other ranks get to report a failure before this one ends the job."""
-_LIVENESS_PERIOD = 0.5
+_LEAVING_TIME = 0.5
+"""Seconds that a rank that is done waits for the others before it leaves that to MPI_Finalize."""
 
 _owner = os.getpid()
 """The process that the hooks are for."""
 _finalize_hook: int | None = None
 _ended = False
+_aborting = False
+"""Whether mpi4py is going to abort the job at the end, as `python -m mpi4py` has it do."""
 _fatal: BaseException | None = None
 
 
@@ -67,10 +72,26 @@ def install() -> None:
     # MPI deletes COMM_SELF's attributes first thing in MPI_Finalize, whoever calls it.
     _finalize_hook = MPI.Comm.Create_keyval(delete_fn=lambda *_: _wind_down())
     MPI.COMM_SELF.Set_attr(_finalize_hook, True)
+    _notice_abort_status(MPI)
+
+
+def _notice_abort_status(MPI: Any) -> None:
+    """mpi4py cannot be asked for it. Without this hook, the exit first ends calls under way."""
+
+    def set_status(status: int) -> None:
+        global _aborting
+        _aborting = bool(status)
+        real(status)
+
+    real: Any = getattr(MPI, "_set_abort_status", None)
+    if real is not None:
+        MPI._set_abort_status = set_status
 
 
 def abort(code: int) -> NoReturn:
     """End every rank of the job."""
+    # An exit status has 8 bits, and 256 must not become success.
+    code = operator.index(code) % 256 or int(code != 0)
     watchdog.flush_output()
     MPI = runtime.running_mpi()
     if _owner == os.getpid() and MPI and MPI.COMM_WORLD.size > 1:
@@ -117,11 +138,12 @@ def _announce(text: str) -> None:
 
 
 def _wind_down() -> None:
-    """Leave all rings, and wait until their other members have too."""
+    """End the calls under way, and leave all rings."""
     global _ended
-    if _ended or _owner != os.getpid():
+    if _ended or _aborting or _owner != os.getpid():
         return
     _ended = True
+    watchdog.flush_output()
     try:
         services = list(service.open_services)
         if not any([each.ring.broken for each in services]):
@@ -139,18 +161,23 @@ def _wind_down() -> None:
         _announce(ring.doomed[0])
         abort(1)
     progress.stop_courier()
+    # MPI may still read notices to ranks that had finished, after the interpreter has gone.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(ring.listening)))
 
 
 def _await_others() -> None:
-    """With no time limit while all is well, as ranks may finish hours apart."""
-    backoff, check_at = Backoff(), _LIVENESS_PERIOD
+    """Briefly, since they may be waiting for a later exit handler or finalizer of this rank."""
+    backoff, check_at = Backoff(), _LEAVING_TIME
     while not ring.doomed and not all(_is_quiet(family) for family in tuple(ring.listening)):
         backoff.idle("exit")
         if backoff.waited >= check_at:
-            check_at = backoff.waited + _LIVENESS_PERIOD
+            check_at = backoff.waited + _LEAVING_TIME
             for each in ring.listening_rings():
                 if dead := each.dead(each.others):
                     raise PeerError(f"{each.name(*dead)} died (its process is gone)")
+            # A rank that still uses a ring has to hear that this one has left.
+            if all(each.family.flush() or not each.staying for each in ring.listening_rings()):
+                break
     backoff.restart()
     while ring.doomed and backoff.waited < _OTHERS_TIME:
         backoff.idle("exit")
@@ -178,9 +205,10 @@ def _before_threads_end() -> None:
 
 
 def _at_exit() -> None:
+    _before_threads_end()
     MPI = runtime.running_mpi()
     if _owner != os.getpid():
-        if MPI and not mpi.started_here:
+        if MPI:
             forks.disarm_finalizer(MPI.__file__)
     elif _fatal is not None:
         if isinstance(_fatal, PeerError):  # The rank at fault may not have said why yet.
@@ -194,13 +222,13 @@ def _at_exit() -> None:
             _wind_down()
             # mpi4py's own finaliser runs after the interpreter has gone, too late for Python.
             MPI.COMM_SELF.Delete_attr(_finalize_hook)
-        if mpi.started_here:
-            with watchdog.interruptible():
-                MPI.Finalize()
+        if not _aborting:
+            mpi.finalize_last(MPI)
 
 
 os.register_at_fork(after_in_child=_after_fork)
-with suppress(RuntimeError):  # Imported during Python's exit.
-    # What concurrent.futures uses to act before Python joins its threads; atexit runs after.
+# Python has no public hook before it joins its threads. Without this one, or when imported during
+# the exit, an exception that our sys.excepthook never saw ends the job once they have ended.
+with suppress(AttributeError, RuntimeError):
     threading._register_atexit(_before_threads_end)  # type: ignore[attr-defined]
 atexit.register(_at_exit)

@@ -26,6 +26,8 @@ class Settings:
     """An upper bound on every chunk, so that tests cross each boundary with little data."""
     device_order: str = "exact"
     """Who orders the float sums of device arrays: mpicoll ("exact") or the "vendor"."""
+    radix: int | None = None
+    """Forces trees of this fan-in on meetings and farewells, so tests cover them on few ranks."""
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -45,13 +47,17 @@ class Settings:
         return settings.refreshed()
 
     def refreshed(self) -> "Settings":
-        """These settings with the chunk bound that the environment gives now."""
+        """These settings with the chunk bound and radix that the environment gives now."""
         text = _variable("MPICOLL_CHUNK_BYTES")
         if text and not (text.isdecimal() and int(text) >= SMALLEST_CHUNK):
             raise ValueError(
                 f"MPICOLL_CHUNK_BYTES must be a whole number from {SMALLEST_CHUNK}, got {text!r}"
             )
-        return replace(self, chunk_bytes=int(text) if text else None)
+        if (radix := _variable("MPICOLL_RADIX")) not in ("", "2", "4", "8", "16"):
+            raise ValueError(f"MPICOLL_RADIX must be 2, 4, 8 or 16, got {radix!r}")
+        return self._with(
+            chunk_bytes=int(text) if text else None, radix=int(radix) if radix else None
+        )
 
     def given(
         self,
@@ -63,8 +69,7 @@ class Settings:
         """These settings with the arguments that the caller gave."""
         if backend is not UNSET and not isinstance(backend, str):
             raise TypeError(f"backend must be a name, got {backend!r}")
-        return replace(
-            self,
+        return self._with(
             backend=self.backend if backend is UNSET else backend.strip().lower(),
             timeout=self.timeout if timeout is UNSET else check_timeout(timeout),
             fallback=self.fallback if fallback is UNSET else bool(fallback),
@@ -74,6 +79,9 @@ class Settings:
     def chunk(self, usual: int) -> int:
         """The size in bytes of a chunk that is normally `usual`, a multiple of 64."""
         return max(min(usual, self.chunk_bytes or usual) // 64 * 64, SMALLEST_CHUNK)
+
+    def _with(self, **values: Any) -> "Settings":
+        return self if values.items() <= vars(self).items() else replace(self, **values)
 
 
 def check_timeout(timeout: Any) -> float | None:

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +24,11 @@ _DAEMONS = {"hydra_pmi_proxy": _HYDRA, "prterun": _OPEN_MPI, "prted": _OPEN_MPI}
 _STARTING_TIME = 2.0
 """A launcher is taken to have started all it will once it has started none for this long."""
 _TAKEN = "MPICOLL_RANK_PID"
+_REFUSALS = "cannot join the job", "sees this one as rank 0 of 1"
+_LAUNCHER_PREFIXES = (
+    *("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL"),
+    *("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "WORLD_SIZE", _TAKEN),
+)
 
 
 def whoami() -> str:
@@ -38,6 +44,23 @@ def is_hydra_rank() -> bool:
     return False
 
 
+def is_in_slurm_terminal() -> bool:
+    """Whether this is the one task of `srun --pty` that has the terminal, or a child of it."""
+    has_terminal = any(name.startswith("SLURM_PTY_") for name in os.environ)
+    return has_terminal and os.environ.get("SLURM_PROCID", "0") == "0"
+
+
+def is_refusal(error: MpicollError) -> bool:
+    """Whether `error` says that this process is not the rank that its variables describe."""
+    return any(words in str(error) for words in _REFUSALS)
+
+
+def go_alone() -> None:
+    """Drop the launcher's variables, so that this process starts as a world of one rank."""
+    for name in [name for name in os.environ if name.startswith(_LAUNCHER_PREFIXES)]:
+        del os.environ[name]
+
+
 def take_place() -> None:
     """Let child processes know that the launcher's variables, which they inherit, are spent."""
     os.environ[_TAKEN] = str(os.getpid())
@@ -47,8 +70,11 @@ def refuse_child_of_rank() -> None:
     """Raise if starting MPI here would mean posing as the rank that started this process."""
     if _TAKEN in os.environ and any(name in os.environ for name in _RANK_VARIABLES):
         with suppress(OSError):
-            if _name(os.getppid()) in _DAEMONS:  # A job of its own, which a rank has launched.
-                return
+            for pid in _ancestors():
+                if str(pid) == os.environ[_TAKEN]:
+                    break
+                if _name(pid) in _DAEMONS:  # A job of its own, which a rank has launched.
+                    return
         raise MpicollError(
             f"this process is a child of {whoami()}, and cannot join the job. If multiprocessing "
             "started it, call mpicoll.init() under `if __name__ == '__main__':`"
@@ -58,6 +84,8 @@ def refuse_child_of_rank() -> None:
 def refuse_wrong_launcher(library: str) -> None:
     """For a world of one rank: raise if a launcher meant it to have more."""
     sizes = [(name, by) for name, by in _SIZE_VARIABLES.items() if name in os.environ][:1]
+    if is_in_slurm_terminal():  # Its step's size is what the shell may use.
+        sizes = [(name, by) for name, by in sizes if name != "SLURM_STEP_NUM_TASKS"]
     if "RANK" in os.environ:
         sizes.append(("WORLD_SIZE", "torchrun or a launcher like it"))
     for variable, launcher in sizes:
@@ -93,9 +121,7 @@ class RollCall:
 
 
 def _absent_ranks() -> set[int]:
-    daemon = os.getppid()
-    while _name(daemon) not in _DAEMONS:  # Past wrapper scripts; above process 1 this raises.
-        daemon = int(_entries(daemon, "status", "\n", ":")["PPid"])
+    daemon = next(pid for pid in _ancestors() if _name(pid) in _DAEMONS)
     count, place = _DAEMONS[_name(daemon)]
     absent = set(range(int(os.environ[count])))
     for thread in Path(f"/proc/{daemon}/task").iterdir():
@@ -103,6 +129,14 @@ def _absent_ranks() -> set[int]:
             if "zombie" not in _entries(child, "status", "\n", ":")["State"]:
                 absent.discard(int(_entries(child, "environ", "\0", "=")[place]))
     return set() if int(os.environ[place]) in absent else absent
+
+
+def _ancestors() -> Iterator[int]:
+    """The parent, and on past wrapper scripts. Above process 1 this raises OSError."""
+    pid = os.getppid()
+    while True:
+        yield pid
+        pid = int(_entries(pid, "status", "\n", ":")["PPid"])
 
 
 def _name(pid: int) -> str:

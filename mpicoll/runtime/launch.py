@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..errors import UnavailableError
-from . import load_mpi
+from . import job, load_mpi
 
 # Per vendor: what its `mpiexec --version` prints, and the name Debian gives that launcher.
 _LAUNCHERS = {
@@ -38,7 +38,12 @@ _RANK_VARIABLES = {
 
 def started_by() -> str | None:
     """Name the MPI launcher that started this process, if one did."""
-    return next((name for key, name in _RANK_VARIABLES.items() if key in os.environ), None)
+    present = set(os.environ)
+    if not present & {"PMI_RANK", "PMI_ID"}:  # Intel MPI also sets it in a process that is alone.
+        present.discard("MPI_LOCALRANKID")
+    if job.is_in_slurm_terminal():  # These are the shell's.
+        present -= {"PMI_RANK", "PMIX_RANK"}
+    return next((name for key, name in _RANK_VARIABLES.items() if key in present), None)
 
 
 def library_name() -> str:

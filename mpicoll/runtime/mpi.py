@@ -6,11 +6,11 @@ from typing import Any
 
 from ..errors import UnavailableError
 from ..settings import UNSET, Settings
-from . import job
-from .watchdog import Patience, watched
+from . import forks, job
+from .watchdog import Patience, interruptible, watched
 
-started_here = False
-"""Whether mpicoll started MPI, and so has to finalise it."""
+_must_finalize = False
+"""Whether mpicoll started MPI, and neither mpi4py nor the program will finalise it."""
 
 
 def load_mpi() -> Any:
@@ -19,7 +19,8 @@ def load_mpi() -> Any:
         import mpi4py
 
         mpi4py.rc.initialize = False
-        mpi4py.rc.finalize = False
+        # mpi4py finalises last of all, after the objects and libraries that still free handles.
+        mpi4py.rc.finalize = forks.can_disarm()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -42,7 +43,6 @@ def start_mpi(timeout: Any = UNSET, wanted: Any = None) -> Any:
 
     The process ends if starting takes longer than `timeout`, by default that of a new ring.
     """
-    global started_here
     MPI = load_mpi()
     if MPI.Is_finalized():
         raise UnavailableError("MPI has been finalised, and cannot start again in this process")
@@ -51,12 +51,42 @@ def start_mpi(timeout: Any = UNSET, wanted: Any = None) -> Any:
         patience = Patience(f"init: {job.whoami()}", "in MPI_Init", _or_default(timeout))
         with watched(job.RollCall().check, patience.check):
             _initialize(MPI)
-        started_here = True
+        _stand_in_for_init(MPI)
     if MPI.COMM_WORLD.size > 1:
         job.take_place()
     elif wanted != MPI.COMM_SELF:
         job.refuse_wrong_launcher(MPI.get_vendor()[0])
     return MPI
+
+
+def finalize_last(MPI: Any) -> None:
+    """From an exit handler: see to it that MPI is finalised, once the interpreter has gone."""
+    if not _must_finalize:
+        return
+    if ctypes.pythonapi.Py_AtExit(ctypes.CDLL(MPI.__file__).MPI_Finalize):  # Its list is full.
+        with interruptible():
+            MPI.Finalize()
+    else:
+        MPI.Finalize = lambda: None  # A later exit handler must not do it as well.
+
+
+def _stand_in_for_init(MPI: Any) -> None:
+    """Let a program that starts MPI by hand do so after mpicoll has, which MPI itself refuses."""
+    global _must_finalize
+    from mpi4py import rc
+
+    def init_thread(required: int = MPI.THREAD_MULTIPLE) -> int:
+        global _must_finalize
+        _must_finalize = False
+        MPI.Init, MPI.Init_thread = real
+        return int(MPI.Query_thread())
+
+    def init() -> None:
+        init_thread()
+
+    _must_finalize = rc.finalize not in (True, "yes")
+    real = MPI.Init, MPI.Init_thread
+    MPI.Init, MPI.Init_thread = init, init_thread
 
 
 def _or_default(timeout: Any) -> float | None:
@@ -70,10 +100,11 @@ def _initialize(MPI: Any) -> None:
     """MPI.Init_thread, but through ctypes: that one keeps the GIL, and so stops the watchdog."""
     from mpi4py import rc
 
-    level = getattr(MPI, f"THREAD_{(rc.thread_level if rc.threads else 'single').upper()}")
+    name = "single" if rc.threads in (False, "no") else str(rc.thread_level)
+    level = getattr(MPI, f"THREAD_{name.upper()}", MPI.THREAD_MULTIPLE)
     provided = ctypes.byref(ctypes.c_int())
     if code := ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, level, provided):
         raise UnavailableError(f"MPI_Init_thread failed with error code {code}")
-    if rc.errors == "exception":
-        MPI.COMM_SELF.Set_errhandler(MPI.ERRORS_RETURN)
-        MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
+    if handler := {"exception": MPI.ERRORS_RETURN, "abort": MPI.ERRORS_ABORT}.get(rc.errors):
+        MPI.COMM_SELF.Set_errhandler(handler)
+        MPI.COMM_WORLD.Set_errhandler(handler)

@@ -1,5 +1,6 @@
 """Bounding the few MPI calls that block, and from which no exception can return."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ REPORT_AFTER = 60.0
 OUTPUT_DELAY = 0.3
 """Launchers drop output that is still on its way when the job is aborted."""
 _PERIOD = 0.25
+_libc = ctypes.CDLL(None)
 
 
 def say(text: str) -> None:
@@ -26,9 +28,11 @@ def say(text: str) -> None:
 
 
 def flush_output() -> None:
-    for output in (sys.stdout, sys.stderr):
+    """Write out what has been printed, by Python or by C, as the job may be ended from outside."""
+    for output in (sys.stdout, sys.stderr, sys.__stdout__):
         with suppress(Exception):
-            output.flush()
+            output.flush()  # type: ignore[union-attr]
+    _libc.fflush(ctypes.c_void_p.in_dll(_libc, "stdout"))
 
 
 class Patience:
@@ -84,6 +88,7 @@ def interruptible() -> Iterator[None]:
 def _watch(checks: tuple[Callable[[], None], ...], over: threading.Event) -> None:
     try:
         while not over.wait(_PERIOD):
+            flush_output()
             for check in checks:
                 check()
     except MpicollError as error:

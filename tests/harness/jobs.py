@@ -32,7 +32,8 @@ def run_ranks(n, *python_args, timeout=60, env=None, hosts=None, cwd=ROOT):
 def run(command, *, timeout=60, env=None, cwd=ROOT):
     """Like `subprocess.run`, but a timeout kills every descendant and fails the test."""
     command = [str(word) for word in command]
-    settings = os.environ if env is None else env
+    # Without cached bytecode each rank would compile the package, and the tests, anew.
+    settings = {**(os.environ if env is None else env), "PYTHONDONTWRITEBYTECODE": None}
     with subprocess.Popen(
         command,
         env={name: str(value) for name, value in settings.items() if value is not None},

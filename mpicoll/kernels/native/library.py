@@ -12,14 +12,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from hashlib import blake2b
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 
 from ...errors import UnavailableError
 from .kernel_names import Kernel, every_kernel
@@ -64,11 +67,13 @@ class Library:
     def kernel(self, kernel: Kernel) -> int:
         return self._address(kernel.symbol)
 
+    def entry(self, name: str) -> int:
+        """The address of entry point `name`."""
+        return self._address(ENTRY_PREFIX + name)
+
     def bind(self, name: str, owner: object) -> Any:
         """Entry point `name` as a built-in function whose `self` is `owner`."""
-        method = _MethodDefinition(
-            name.encode(), self._address(ENTRY_PREFIX + name), _METH_FASTCALL
-        )
+        method = _MethodDefinition(name.encode(), self.entry(name), _METH_FASTCALL)
         return _new_function(self._methods.setdefault(name, method), owner, None)
 
     def _address(self, symbol: str) -> int:
@@ -79,15 +84,49 @@ class Library:
 
 @cache
 def load() -> Library:
+    """The compiled code, built if it is not in the cache. Raises UnavailableError."""
     folder = _cache_folder()
     if folder is None:
-        return Library(_build())
-    path = folder / f"shm-{_fingerprint()}.o"
-    return Library(_read(path) or _build_once(path))
+        code = _build()
+    else:
+        path = folder / f"shm-{_fingerprint()}.o"
+        code = _read(path) or _build_once(path)
+    try:
+        library = Library(code)
+    except RuntimeError as error:
+        raise UnavailableError(f"its kernels do not load: {shorten(str(error), 120)}") from None
+    _check_array_layout(library.bind("array_field", None))
+    return library
+
+
+def _check_array_layout(read: Callable[[np.ndarray, int], int]) -> None:
+    """Raise unless compiled code finds an array's fields. It follows pointers only at the end."""
+    whole = np.zeros((3, 5, 7), np.int16)
+    frozen = whole[1]
+    frozen.flags.writeable = False
+    for array in (whole[1:, ::2], frozen):
+        fields = {
+            "type": id(np.ndarray),
+            "data": array.ctypes.data,
+            "ndim": array.ndim,
+            "base": id(whole),
+            "dtype": id(array.dtype),
+            "contiguous flag": array.flags.c_contiguous,
+            "writeable flag": array.flags.writeable,
+            "shape": array.shape[1],
+            "strides": array.strides[1],
+        }
+        for index, (name, value) in enumerate(fields.items()):
+            if read(array, index) != value:
+                raise UnavailableError(
+                    f"NumPy {np.__version__} on Python {sys.version.split()[0]} does not keep an "
+                    f"array's {name} where the kernels read it"
+                )
 
 
 def _fingerprint() -> str:
-    facts = repr((processor(), llvmlite.__version__, sys.version_info[:2], object.__basicsize__))
+    layout = object.__basicsize__, tuple.__basicsize__
+    facts = repr((processor(), llvmlite.__version__, sys.version_info[:2], layout))
     content = b"".join([facts.encode(), *(text for _, text in sorted(_sources().items()))])
     return blake2b(content, digest_size=_DIGEST_BYTES).hexdigest()
 

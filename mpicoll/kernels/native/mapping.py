@@ -19,7 +19,10 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.mremap.argtypes = (ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p)
 _MFD_CLOEXEC = 1
+_MAP_NORESERVE = 0x4000
+_MREMAP_TO_FIXED = 3
 
 
 def memory_file(name: str) -> int:
@@ -36,15 +39,19 @@ def _last_error() -> OSError:
 class Mapping:
     """One part for each rank, unmapped by `unmap` or with the last array that views it."""
 
-    def __init__(self, descriptor: int, nbytes: int, name: int) -> None:
+    def __init__(self, descriptor: int, nbytes: int, name: int, own: range) -> None:
+        """`own` is this rank's part. A `descriptor` of -1 gives private memory."""
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc.mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, 0)
+        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        kind = private if descriptor < 0 else mmap.MAP_SHARED
+        self.address: int = _libc.mmap(None, nbytes, access, kind, descriptor, 0)
         if self.address == -1:
             raise _last_error()
         self.unmap = weakref.finalize(self, _libc.munmap, self.address, nbytes)
         self.unmap.atexit = False
         _libc.madvise(self.address, nbytes, mmap.MADV_HUGEPAGE)
         self.nbytes = nbytes
+        self.own = own
         self.name = name
         """The same in all ranks, and no other mapping's."""
         self.__array_interface__ = {
@@ -56,6 +63,21 @@ class Mapping:
 
     def view(self) -> np.ndarray:
         return np.asarray(self)
+
+    def snapshot(self) -> "Mapping":
+        """Private memory of the same size, which holds a copy of this rank's part."""
+        copy, start = Mapping(-1, self.nbytes, self.name, self.own), self.own.start
+        ctypes.memmove(copy.address + start, self.address + start, len(self.own))
+        return copy
+
+    def replace_by(self, snapshot: "Mapping") -> None:
+        """Move the pages of `snapshot` to this mapping's addresses."""
+        snapshot.unmap.detach()
+        _libc.mremap(snapshot.address, self.nbytes, self.nbytes, _MREMAP_TO_FIXED, self.address)
+
+    def forbid(self) -> None:
+        """Make any access from this process a fault."""
+        _libc.mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(self.nbytes), 0)
 
 
 def share(group: RingGroup, part_bytes: int) -> Mapping:
@@ -86,8 +108,9 @@ def share(group: RingGroup, part_bytes: int) -> Mapping:
             descriptor = kept(os.open(path, os.O_RDWR))
             # Reserved now, a lack of memory is an error and not a later SIGBUS. Each rank
             # reserves its own part, which puts it on that rank's NUMA node.
-            os.posix_fallocate(descriptor, group.rank * part_bytes, part_bytes)
-            return Mapping(descriptor, nbytes, name)
+            own = range(group.rank * part_bytes, (group.rank + 1) * part_bytes)
+            os.posix_fallocate(descriptor, own.start, part_bytes)
+            return Mapping(descriptor, nbytes, name, own)
 
         path, inode, name = group.allgather_object(together(group, create))[0]
         return together(group, attach)

@@ -1,5 +1,6 @@
 """Compiling everything into one object file: `python -m` this, with a path to write it to."""
 
+import gc
 import pkgutil
 import sys
 from importlib import import_module
@@ -36,6 +37,9 @@ def link(target: llvm.TargetMachine) -> llvm.ModuleRef:
     options.loop_unrolling = options.loop_vectorization = False
     passes = llvm.create_pass_builder(target, options)
     passes.getModulePassManager().run(module, passes)
+    needed = [function.name for function in module.functions if function.is_declaration]
+    if runtime := [name for name in needed if name.startswith(("numba_", "NRT_"))]:
+        raise RuntimeError(f"code that can raise or allocate needs Numba's {', '.join(runtime)}")
     return module
 
 
@@ -47,5 +51,6 @@ def machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
 
 
 if __name__ == "__main__":
+    gc.disable()  # Numba makes many objects, and this process is brief.
     native = machine(*processor())
     Path(sys.argv[1]).write_bytes(native.emit_object(link(native)))
