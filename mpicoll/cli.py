@@ -6,11 +6,13 @@ from ._version import __version__
 from .commands.bench.command import command as bench
 from .commands.check.command import check, info
 from .commands.conformance.command import command as conformance
+from .commands.run.command import command as run
 from .commands.stress.command import command as stress
 
 
 @click.group(
     commands={
+        "run": run,
         "info": info,
         "check": check,
         "bench": bench,

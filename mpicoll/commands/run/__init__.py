@@ -1,0 +1,1 @@
+"""The `mpicoll run` command."""

@@ -1,0 +1,250 @@
+"""The upper-case collectives: each turns mpi4py's arguments into a step to run on a ring."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import index
+from typing import Any, Protocol
+
+import numpy as np
+from mpi4py import MPI
+
+from ..communicator import Communicator
+from ..dtypes import BFLOAT16, DType
+from ..errors import MismatchError
+from .buffers import BYTE, NUMBERS, Array, Blocks, Unsupported, elements, integers, mixed, uneven
+
+Counts = int | list[int] | None
+Prepared = tuple[Callable[[Communicator], Any], DType, Counts, Counts]
+"""The step, its dtype, and how many elements this rank gives to and expects from each rank.
+
+A step's errors are the same on all ranks. It returns any further work, which may fail on one rank
+alone, as a `partial`.
+"""
+
+IN_PLACE = MPI.IN_PLACE
+_OPERATORS = {
+    "SUM": ("sum", "iufc"),
+    "PROD": ("prod", "iufc"),
+    "MAX": ("max", "iuf"),
+    "MIN": ("min", "iuf"),
+    "BAND": ("band", "iu"),
+    "BOR": ("bor", "iu"),
+    "BXOR": ("bxor", "iu"),
+    "LAND": ("band", "b"),
+    "LOR": ("bor", "b"),
+    "LXOR": ("bxor", "b"),
+}
+"""For each of MPI's operators, mpicoll's name and the kinds of dtype on which they are one."""
+_REDUCTIONS = {
+    (getattr(MPI, name).handle, dtype): reduction
+    for name, (reduction, kinds) in _OPERATORS.items()
+    for dtype in NUMBERS
+    if ("f" if dtype == BFLOAT16 else dtype.kind) in kinds
+}
+RING_OPERATORS = frozenset(handle for handle, _ in _REDUCTIONS)
+OPERATOR_NAMES = {
+    getattr(MPI, name).handle: name for name in [*_OPERATORS, "MINLOC", "MAXLOC", "REPLACE"]
+}
+
+
+class Place(Protocol):
+    rank: int
+    size: int
+
+
+def is_root(place: Place, root: Any) -> bool:
+    if not 0 <= (root := index(root)) < place.size:
+        raise MPI.Exception(MPI.ERR_ROOT)
+    return bool(root == place.rank)
+
+
+def barrier(place: Place) -> Prepared:
+    return lambda ring: ring.barrier(), BYTE, None, None
+
+
+def bcast(place: Place, buf: Any, root: int) -> Prepared:
+    if is_root(place, root):
+        x = elements(buf, False)
+        # The root's buffer may be read-only, and then cannot be `out`.
+        out = x if x.flags.writeable else None
+        return lambda ring: ring.broadcast(x, root=root, out=out), x.dtype, len(x), None
+    x = elements(buf, True)
+    return lambda ring: ring.broadcast(x, root=root, out=x), x.dtype, None, len(x)
+
+
+def allgather(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
+    out = elements(recvbuf, True, place.size)
+    x = _own(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    return lambda ring: ring.allgather(x, out=out), x.dtype, len(x), len(out) // place.size
+
+
+def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
+    if not is_root(place, root):
+        x = elements(sendbuf, False)
+        return lambda ring: ring.gather(x, root=root), x.dtype, len(x), None
+    out = elements(recvbuf, True, place.size)
+    x = _own(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    return lambda ring: ring.gather(x, root=root, out=out), x.dtype, len(x), len(out) // place.size
+
+
+def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
+    if not is_root(place, root):
+        out = elements(recvbuf, True)
+        return lambda ring: ring.scatter(root=root, out=out), out.dtype, None, len(out)
+    x = elements(sendbuf, False, place.size)
+    out = _root_output(recvbuf, _own(place, x))
+    return lambda ring: ring.scatter(x, root=root, out=out), x.dtype, len(x) // place.size, len(out)
+
+
+def alltoall(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
+    size = place.size
+    out = elements(recvbuf, True, size)
+    x = out if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out, size)
+    return lambda ring: ring.alltoall(x, out=out), x.dtype, len(x) // size, len(out) // size
+
+
+def allgatherv(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
+    out = uneven(recvbuf, True, place.size)
+    in_place = sendbuf is IN_PLACE or sendbuf is None
+    x = out.block(place.rank) if in_place else _input(sendbuf, out)
+
+    def step(ring: Communicator) -> Any:
+        _, counts = ring.allgatherv(x, out=out.joined, return_counts=True)
+        return partial(_fill, ring, out, counts)
+
+    return step, x.dtype, len(x), out.counts
+
+
+def gatherv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
+    if not is_root(place, root):
+        x = elements(sendbuf, False)
+        return lambda ring: ring.gatherv(x, root=root), x.dtype, len(x), None
+    out = uneven(recvbuf, True, place.size)
+    x = out.block(root) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+
+    def step(ring: Communicator) -> Any:
+        _, counts = ring.gatherv(x, root=root, out=out.joined, return_counts=True)
+        return partial(_fill, ring, out, counts)
+
+    return step, x.dtype, len(x), out.counts
+
+
+def scatterv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
+    if not is_root(place, root):
+        out = elements(recvbuf, True)
+        return lambda ring: ring.scatterv(root=root, out=out), out.dtype, None, len(out)
+    blocks = uneven(sendbuf, False, place.size)
+    x, counts, out = blocks.pack(), blocks.counts, _root_output(recvbuf, blocks.block(root))
+    return lambda ring: ring.scatterv(x, counts, root=root, out=out), x.dtype, counts, len(out)
+
+
+def alltoallv(
+    place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blocks] = uneven
+) -> Prepared:
+    out = parse(recvbuf, True, place.size)
+    sent = out if sendbuf is IN_PLACE or sendbuf is None else parse(sendbuf, False, place.size)
+    x = _alike(sent.pack(), out)
+
+    def step(ring: Communicator) -> Any:
+        _, counts = ring.alltoallv(x, sent.counts, out=out.joined, return_counts=True)
+        return partial(_fill, ring, out, counts)
+
+    return step, x.dtype, sent.counts, out.counts
+
+
+def alltoallw(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
+    return alltoallv(place, sendbuf, recvbuf, mixed)
+
+
+def allreduce(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
+    x, out, name = _operands(sendbuf, recvbuf, op)
+    return lambda ring: ring.allreduce(x, name, out=out), x.dtype, len(x), len(x)
+
+
+def reduce(place: Place, sendbuf: Any, recvbuf: Any, op: Any, root: int) -> Prepared:
+    if is_root(place, root):
+        x, out, name = _operands(sendbuf, recvbuf, op)
+        return lambda ring: ring.reduce(x, name, root=root, out=out), x.dtype, len(x), len(x)
+    x = elements(sendbuf, False)
+    name = _reduction(op, x)
+    return lambda ring: ring.reduce(x, name, root=root), x.dtype, len(x), None
+
+
+def scan(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
+    x, out, name = _operands(sendbuf, recvbuf, op)
+    raise Unsupported("mpicoll lacks this call")
+
+
+def exscan(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
+    x, out, name = _operands(sendbuf, recvbuf, op)
+    raise Unsupported("mpicoll lacks this call")
+
+
+def reduce_scatter_block(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
+    if sendbuf is IN_PLACE or sendbuf is None:
+        x = elements(recvbuf, True, place.size)
+        out = x[: len(x) // place.size]
+    else:
+        x, out = elements(sendbuf, False, place.size), elements(recvbuf, True)
+        _require_pair(x, out, len(out) * place.size)
+    name = _reduction(op, x)
+    return lambda ring: ring.reduce_scatter(x, name, out=out), x.dtype, len(out), len(out)
+
+
+def reduce_scatter(place: Place, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) -> Prepared:
+    integers(recvcounts, place.size)
+    raise Unsupported("mpicoll lacks this call")
+
+
+def _own(place: Place, array: Array) -> Array:
+    count = len(array) // place.size
+    return array[place.rank * count : (place.rank + 1) * count]
+
+
+def _input(sendbuf: Any, out: Array | Blocks, blocks: int = 1) -> Array:
+    return _alike(elements(sendbuf, False, blocks), out)
+
+
+def _root_output(recvbuf: Any, own: Array) -> Array:
+    """Where the root of a scatter puts its `own` block."""
+    if recvbuf is IN_PLACE or recvbuf is None:
+        return own if own.flags.writeable else np.empty_like(own)
+    return _alike(elements(recvbuf, True), own)
+
+
+def _alike(array: Array, model: Array | Blocks) -> Array:
+    if array.dtype == model.dtype:
+        return array
+    if len(array):
+        raise Unsupported("the datatypes sent and received differ")
+    return np.empty(0, model.dtype)
+
+
+def _fill(ring: Communicator, out: Blocks, counts: list[int]) -> None:
+    # A wrong total has failed in the agreement; this is the same total, split otherwise.
+    if counts != out.counts:
+        raise MismatchError(
+            f"rank {ring.rank} on {ring.hosts[ring.rank]} expects the counts {out.counts}, "
+            f"but the ranks sent {counts}"
+        )
+    out.unpack()
+
+
+def _operands(sendbuf: Any, recvbuf: Any, op: Any) -> tuple[Array, Array, str]:
+    x = out = elements(recvbuf, True)
+    if sendbuf is not IN_PLACE and sendbuf is not None:
+        _require_pair(x := elements(sendbuf, False), out, len(out))
+    return x, out, _reduction(op, x)
+
+
+def _require_pair(x: Array, out: Array, count: int) -> None:
+    if len(x) != count or x.dtype != out.dtype:
+        raise ValueError("the two buffers differ")
+
+
+def _reduction(op: Any, x: Array) -> str:
+    if (reduction := _REDUCTIONS.get((op.handle, x.dtype))) is not None:
+        return reduction
+    if name := OPERATOR_NAMES.get(op.handle):
+        raise Unsupported(f"mpicoll lacks {name} of {x.dtype}")
+    raise Unsupported("the operator is the program's own")

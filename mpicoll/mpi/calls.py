@@ -1,0 +1,39 @@
+"""The table of mpi4py's collectives."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from mpi4py import MPI
+
+from . import arrays, objects
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """A blocking collective of `MPI.Intracomm`."""
+
+    name: str
+    prepare: Callable[..., arrays.Prepared]
+    """Takes this rank's place, and then the method's arguments."""
+    on_mpi: Callable[..., Any]
+    parameters: tuple[str, ...]
+    number: int = field(default_factory=count().__next__)
+
+
+def _method(name: str, prepare: Callable[..., arrays.Prepared]) -> Method:
+    parameters = tuple(inspect.signature(prepare).parameters)[1:]
+    return Method(name, prepare, getattr(MPI.Intracomm, name), parameters)
+
+
+ON_ARRAYS = {
+    name: _method(name, getattr(arrays, name.lower()))
+    for name in """Barrier Bcast Gather Gatherv Scatter Scatterv Allgather Allgatherv Alltoall
+    Alltoallv Alltoallw Reduce Allreduce Reduce_scatter_block Reduce_scatter Scan Exscan""".split()
+}
+ON_OBJECTS = {
+    name: _method(name, getattr(objects, name))
+    for name in "bcast gather scatter allgather alltoall reduce allreduce scan exscan".split()
+}

@@ -1,0 +1,163 @@
+"""Nonblocking collectives: work on the ring's stream, behind a generalised request of MPI's."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..dispatch.work import Work
+from ..transport.waiting import Backoff
+from .arrays import RING_OPERATORS, Prepared
+from .buffers import Unsupported
+from .calls import Method
+from .route import Route
+
+
+class Request(MPI.Request):
+    """A request that any of MPI's waits and tests completes. Its own `Wait` is the fastest."""
+
+    _work: Work[None] | None = None
+    _errors: list[Exception]
+
+    def Wait(self, status: Any = None) -> Any:  # noqa: N802
+        """Wait for the collective, running it on this thread if it has not begun."""
+        if self._work is not None:
+            self._work.wait()
+        return self._end(super().Wait, status)
+
+    def wait(self, status: Any = None) -> None:
+        """As `Wait`."""
+        self.Wait(status)
+
+    def Test(self, status: Any = None) -> bool:  # noqa: N802
+        """Whether the collective has ended."""
+        return bool(self._end(super().Test, status))
+
+    def _end(self, complete: Callable[[Any], Any], status: Any) -> Any:
+        try:
+            return complete(status)
+        except MPI.Exception:
+            if getattr(self, "_errors", None):
+                raise self._errors[0] from None
+            raise
+
+
+class Starter:
+    """Makes the ring on a thread, since no rank may wait for that, and runs the calls meanwhile."""
+
+    def __init__(self, route: Route) -> None:
+        route.spare, duplicating = route.mpi.Idup()
+        self.error: Exception | None = None
+        self._lock = threading.Lock()
+        self._jobs: deque[Callable[[], None]] = deque()
+
+        def make_ring() -> None:
+            backoff = Backoff()
+            try:
+                while not duplicating.Test():
+                    backoff.idle("the first collective of a communicator")
+                route.open(route.spare)
+            except Exception as error:
+                self.error = error
+
+        self.submit(make_ring)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs
+
+    def submit(self, job: Callable[[], None]) -> None:
+        with self._lock:
+            self._jobs.append(job)
+            if len(self._jobs) == 1:
+                self._thread = threading.Thread(target=self._run, name="mpicoll start", daemon=True)
+                self._thread.start()
+
+    def join(self) -> None:
+        self._thread.join()
+        if self.error is not None:
+            raise self.error
+
+    def _run(self) -> None:
+        while True:
+            self._jobs[0]()
+            with self._lock:
+                self._jobs.popleft()
+                if not self._jobs:
+                    return
+
+
+def start(route: Route, method: Method, arguments: tuple[Any, ...], nonblocking: Method) -> Any:
+    """Begin the `nonblocking` form of `method`, and return its request. Waits for no rank."""
+    call: Prepared | str = ""
+    if (reason := _seen_by_all(route, method, arguments)) is None:
+        try:
+            call = method.prepare(route, *arguments)
+        except Unsupported as unsupported:
+            call = unsupported.args[0]
+        except Exception:
+            reason = "the arguments are not valid"
+    if reason is not None:
+        return route.leave(nonblocking, arguments, reason, route.mpi)
+
+    # MPI may yet get the call, after the program has changed its counts or freed its datatypes.
+    datatypes: list[Any] = []
+    named = zip(method.parameters, arguments, strict=True)
+    arguments = tuple([_freeze(value, datatypes, name.endswith("buf")) for name, value in named])
+    errors: list[Exception] = []
+
+    def query(status: Any) -> None:
+        if errors:
+            raise errors[0]
+
+    def job() -> None:
+        try:
+            if starter is not None and starter.error is not None:
+                raise starter.error
+            route.carry_out(method, arguments, call, True)
+        except Exception as error:
+            errors.append(error)
+        finally:
+            for datatype in datatypes:
+                datatype.free()
+            pending.Complete()
+
+    pending = MPI.Grequest.Start(query)
+    request = Request(pending)
+    request._errors = errors
+    if route.starter is None and route.ring is None:
+        route.starter = Starter(route)
+    if (starter := route.starter) is not None and not (starter.is_idle and route.ring is not None):
+        starter.submit(job)
+    else:
+        assert route.ring is not None
+        request._work = route.ring.enqueue(job)
+    return request
+
+
+def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> str | None:
+    """Why MPI is to run the call, if no rank can think otherwise."""
+    if route.starter is None and route.refusal:  # The starter's refusal comes at any moment.
+        return route.refusal
+    if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
+        return "MPI was started below THREAD_MULTIPLE"
+    if "op" in method.parameters:
+        op = arguments[method.parameters.index("op")]
+        if getattr(op, "handle", None) not in RING_OPERATORS:
+            return "mpicoll lacks the operator"
+    return None
+
+
+def _freeze(value: Any, datatypes: list[Any], is_buffer: bool) -> Any:
+    """A copy of an argument that shares only the buffer's memory with it."""
+    if isinstance(value, list | tuple):
+        items = [_freeze(item, datatypes, is_buffer and not i) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, MPI.Datatype) and value and not value.is_predefined:
+        datatypes.append(value := value.Dup())
+    elif not is_buffer and hasattr(value, "__len__") and not isinstance(value, str):
+        return np.array(value).tolist()
+    return value
