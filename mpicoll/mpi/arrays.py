@@ -11,7 +11,7 @@ from mpi4py import MPI
 from ..communicator import Communicator
 from ..dtypes import BFLOAT16, DType
 from ..errors import MismatchError
-from .buffers import BYTE, NUMBERS, Array, Blocks, Unsupported, elements, integers, mixed, uneven
+from .buffers import BYTE, NUMBERS, Array, Blocks, Unsupported, elements, mixed, uneven
 
 Counts = int | list[int] | None
 Prepared = tuple[Callable[[Communicator], Any], DType, Counts, Counts]
@@ -171,12 +171,12 @@ def reduce(place: Place, sendbuf: Any, recvbuf: Any, op: Any, root: int) -> Prep
 
 
 def scan(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
-    x, out, name = _operands(sendbuf, recvbuf, op)
+    _operands(sendbuf, recvbuf, op)
     raise Unsupported("mpicoll lacks this call")
 
 
 def exscan(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
-    x, out, name = _operands(sendbuf, recvbuf, op)
+    _operands(sendbuf, recvbuf, op)
     raise Unsupported("mpicoll lacks this call")
 
 
@@ -192,7 +192,6 @@ def reduce_scatter_block(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> P
 
 
 def reduce_scatter(place: Place, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) -> Prepared:
-    integers(recvcounts, place.size)
     raise Unsupported("mpicoll lacks this call")
 
 

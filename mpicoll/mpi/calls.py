@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
+from types import ModuleType
 from typing import Any
 
 from mpi4py import MPI
@@ -23,17 +24,20 @@ class Method:
     number: int = field(default_factory=count().__next__)
 
 
-def _method(name: str, prepare: Callable[..., arrays.Prepared]) -> Method:
-    parameters = tuple(inspect.signature(prepare).parameters)[1:]
-    return Method(name, prepare, getattr(MPI.Intracomm, name), parameters)
+def _methods(module: ModuleType, names: str) -> dict[str, Method]:
+    found = {}
+    for name in names.split():
+        prepare = getattr(module, name.lower())
+        parameters = tuple(inspect.signature(prepare).parameters)[1:]
+        found[name] = Method(name, prepare, getattr(MPI.Intracomm, name), parameters)
+    return found
 
 
-ON_ARRAYS = {
-    name: _method(name, getattr(arrays, name.lower()))
-    for name in """Barrier Bcast Gather Gatherv Scatter Scatterv Allgather Allgatherv Alltoall
-    Alltoallv Alltoallw Reduce Allreduce Reduce_scatter_block Reduce_scatter Scan Exscan""".split()
-}
-ON_OBJECTS = {
-    name: _method(name, getattr(objects, name))
-    for name in "bcast gather scatter allgather alltoall reduce allreduce scan exscan".split()
-}
+ON_ARRAYS = _methods(
+    arrays,
+    """Barrier Bcast Gather Gatherv Scatter Scatterv Allgather Allgatherv Alltoall Alltoallv
+    Alltoallw Reduce Allreduce Reduce_scatter_block Reduce_scatter Scan Exscan""",
+)
+ON_OBJECTS = _methods(
+    objects, "bcast gather scatter allgather alltoall reduce allreduce scan exscan"
+)

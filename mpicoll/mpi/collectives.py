@@ -1,5 +1,4 @@
 """The collective methods of a wrapped intracommunicator."""
-# ruff: noqa: N802
 
 import functools
 from collections.abc import Callable

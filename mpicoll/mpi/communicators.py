@@ -1,5 +1,4 @@
 """Subclasses of mpi4py's communicators, which hand their wrapping on to those made from them."""
-# ruff: noqa: N802
 
 import copyreg
 import ctypes

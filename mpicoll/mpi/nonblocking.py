@@ -22,7 +22,7 @@ class Request(MPI.Request):
     _work: Work[None] | None = None
     _errors: list[Exception]
 
-    def Wait(self, status: Any = None) -> Any:  # noqa: N802
+    def Wait(self, status: Any = None) -> Any:
         """Wait for the collective, running it on this thread if it has not begun."""
         if self._work is not None:
             self._work.wait()
@@ -32,7 +32,7 @@ class Request(MPI.Request):
         """As `Wait`."""
         self.Wait(status)
 
-    def Test(self, status: Any = None) -> bool:  # noqa: N802
+    def Test(self, status: Any = None) -> bool:
         """Whether the collective has ended."""
         return bool(self._end(super().Test, status))
 
