@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import UnavailableError
 from ..settings import UNSET, Settings
-from . import forks, job
+from . import forks, job, torch_launchers
 from .watchdog import Patience, interruptible, watched
 
 _must_finalize = False
@@ -46,6 +46,8 @@ def start_mpi(timeout: Any = UNSET, wanted: Any = None) -> Any:
     MPI = load_mpi()
     if MPI.Is_finalized():
         raise UnavailableError("MPI has been finalised, and cannot start again in this process")
+    if wanted is None:
+        torch_launchers.join_if_launched(MPI, _or_default(timeout))
     if not MPI.Is_initialized():
         job.refuse_child_of_rank()
         patience = Patience(f"init: {job.whoami()}", "in MPI_Init", _or_default(timeout))

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,15 @@ from ..dispatch.progress import MessageWork
 from ..errors import MpicollError
 from ..transport.mailbox import ANY
 from . import transfers
-from .transfers import REDUCTIONS, Job, only, plain
-from .work import Finished, ReceiveWork, Work
+from .profiling import recorded
+from .profiling import state as profiler
+from .transfers import REDUCTIONS, Job, is_integer_mean, only, plain
+from .work import DistWork, Finished, ReceiveWork
 
 NAME = "mpicoll"
 
 _SUM = dist.ReduceOp.SUM
+_AllreduceOptions = dist.AllreduceOptions
 _NO_TIME = timedelta()
 _FINISHED = Finished()
 _BLOCKING_SEND, _BLOCKING_RECV = (inspect.unwrap(call).__code__ for call in (dist.send, dist.recv))
@@ -47,16 +51,17 @@ class ProcessGroup(dist.ProcessGroup):
         return f"<mpicoll process group {self._name!r} on {self.comm}>"
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = _SUM) -> Any:
-        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
-            x = plain(tensors[0])
-            if x is not None and (name := REDUCTIONS.get(hash(opts.reduceOp))):
+        is_direct = type(opts) is _AllreduceOptions and not profiler._is_profiler_enabled
+        if is_direct and not opts.asyncOp and len(tensors) == 1:
+            x, name = plain(tensors[0]), REDUCTIONS.get(hash(opts.reduceOp))
+            if x is not None and name and not (name == "avg" and is_integer_mean(name, x)):
                 self.comm.allreduce(x, name, out=x)
                 return None
         tensors = _listed(tensors)
-        return self._start(transfers.allreduce, opts, tensors, tensors, _op(opts, op))
+        return self._start(transfers.all_reduce, opts, tensors, tensors, _op(opts, op))
 
     def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
-        return self._start(transfers.allreduce_coalesced, opts, tensors, tensors, _op(opts))
+        return self._start(transfers.all_reduce_coalesced, opts, tensors, tensors, _op(opts))
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> Any:
         tensors = _listed(tensors)
@@ -68,7 +73,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(transfers.reduce, opts, tensors, *arguments)
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
-        if opts is not None and not opts.asyncOp:
+        if opts is not None and not (opts.asyncOp or profiler._is_profiler_enabled):
             x, out = plain(input), plain(output)
             if x is not None and out is not None:
                 self.comm.allgather(x, out=out)
@@ -76,9 +81,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(transfers.all_gather_single, opts, [output], output, input)
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Any:
-        if opts is not None and not opts.asyncOp:
-            x, out = plain(input), plain(output)
-            if x is not None and out is not None and (name := REDUCTIONS.get(hash(opts.reduceOp))):
+        if opts is not None and not (opts.asyncOp or profiler._is_profiler_enabled):
+            x, out, name = plain(input), plain(output), REDUCTIONS.get(hash(opts.reduceOp))
+            if x is not None and out is not None and name and not is_integer_mean(name, x):
                 self.comm.reduce_scatter(x, name, out=out)
                 return None
         arguments = (output, input, _op(opts))
@@ -93,10 +98,12 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         outputs = _nested(outputs)
-        return self._start(transfers.allgather, opts, _unnested(outputs), outputs, _listed(inputs))
+        return self._start(transfers.all_gather, opts, _unnested(outputs), outputs, _listed(inputs))
 
     def allgather_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        return self._start(transfers.allgather_coalesced, opts, _unnested(outputs), outputs, inputs)
+        return self._start(
+            transfers.all_gather_coalesced, opts, _unnested(outputs), outputs, inputs
+        )
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None, op: Any = _SUM) -> Any:
         outputs = _listed(outputs)
@@ -124,12 +131,14 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(transfers.all_to_all_single, opts, [output], *arguments)
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
-        return self._start(transfers.alltoall, opts, outputs, outputs, inputs)
+        return self._start(transfers.all_to_all, opts, outputs, outputs, inputs)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
         return self._start(transfers.barrier, timeout or opts, [])
 
-    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
         """A barrier with its own timeout. Every timeout names all the missing ranks."""
         self.barrier(timeout=timeout).wait()
 
@@ -141,10 +150,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def send(self, tensors: Any, dst: int, tag: int = 0) -> Any:
         x = transfers.view(only(tensors)).reshape(-1)
+        if profiler._is_profiler_enabled:
+            call = recorded("send", partial(self.comm.send, x, dst, tag=tag, async_op=True))
+            return DistWork(call, tensors)
         if _is_waited_for():
             self.comm.send(x, dst, tag=tag)
             return _FINISHED
-        return Work(self.comm.send(x, dst, tag=tag, async_op=True), tensors)
+        return DistWork(self.comm.send(x, dst, tag=tag, async_op=True), tensors)
 
     def recv(self, tensors: Any, src: int, tag: int = 0) -> Any:
         out = transfers.place(only(tensors))
@@ -158,7 +170,10 @@ class ProcessGroup(dist.ProcessGroup):
             exchange = Exchange(
                 posted.stream, parts, lambda: np.copyto(out, posted.result().reshape(out.shape))
             )
-        return ReceiveWork(MessageWork(exchange), tensors, posted.pending[0])
+        call = MessageWork(exchange)
+        if profiler._is_profiler_enabled:
+            recorded("recv", lambda: call)
+        return ReceiveWork(call, tensors, posted.pending[0])
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         return self.recv(tensors, ANY, tag)
@@ -207,6 +222,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[Any]:
+        try:
+            dist.get_backend(self)
+        except ValueError:
+            # Still being made: with any device, PyTorch would attach its flight recorder and fail.
+            return []
         return [torch.device("cpu")]
 
     def _get_backend(self, device: Any) -> "ProcessGroup":
@@ -223,10 +243,15 @@ class ProcessGroup(dist.ProcessGroup):
         timeout = getattr(opts, "timeout", opts)
         if type(timeout) is timedelta and timeout > _NO_TIME:
             job = _limited(comm, job, timeout.total_seconds())
-        if getattr(opts, "asyncOp", True):
-            return Work(comm.enqueue(job), list(results))
-        job()
-        return None
+        is_async = getattr(opts, "asyncOp", True)
+
+        def begin() -> Any:
+            if is_async:
+                return comm.enqueue(job)
+            job()
+
+        call = recorded(prepare.__name__, begin) if profiler._is_profiler_enabled else begin()
+        return DistWork(call, list(results)) if is_async else None
 
 
 def _is_waited_for() -> bool:

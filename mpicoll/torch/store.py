@@ -21,10 +21,27 @@ from ..transport.waiting import Backoff
 _SHORTEST_NAP, _LONGEST_NAP = 2e-4, 0.1
 
 
+class _Table:
+    """What rank 0 holds. No request waits, as that would hold up all others."""
+
+    def __init__(self) -> None:
+        self._store, self._lock = dist.HashStore(), threading.Lock()
+
+    def answer(self, method: str, arguments: Sequence[Any]) -> Any:
+        """The method's result or error. `get` gives a list, which is empty if the key is absent."""
+        with self._lock:
+            try:
+                if method == "get":
+                    return [self._store.get(*arguments)] if self._store.check(arguments) else []
+                return getattr(self._store, method)(*arguments)
+            except Exception as error:
+                return error
+
+
 class _Server:
     """Rank 0's thread that answers the others. MPI's blocking calls spin, so it polls."""
 
-    def __init__(self, mpi_comm: Any, table: Any) -> None:
+    def __init__(self, mpi_comm: Any, table: _Table) -> None:
         self._mpi_comm = mpi_comm
         self._table = table
         self._stopped = threading.Event()
@@ -42,11 +59,7 @@ class _Server:
             # The first probe may only make MPI notice the message.
             while message := self._mpi_comm.improbe() or self._mpi_comm.improbe():
                 rank, method, arguments = message.recv()
-                try:
-                    answer = getattr(self._table, method)(*arguments)
-                except Exception as error:
-                    answer = dist.DistStoreError(f"{method}: {error}")
-                self._mpi_comm.send(answer, rank)
+                self._mpi_comm.send(self._table.answer(method, arguments), rank)
                 nap = _SHORTEST_NAP
 
 
@@ -57,7 +70,7 @@ class Store(dist.Store):
         super().__init__()
         self._world = world
         self._mpi_comm = world.to_mpi4py()
-        self._table = dist.HashStore()
+        self._table = _Table()
         self._asking = threading.Lock()
         self._owner: int | None = os.getpid()
         serves = world.rank == 0 and world.size > 1 and world._stream.threaded
@@ -81,8 +94,7 @@ class Store(dist.Store):
         self._ask("set", key, value)
 
     def get(self, key: str) -> bytes:
-        self.wait([key])
-        return self._ask("get", key)
+        return self._until(lambda: self._ask("get", key), self.timeout, f"the key {key!r}")[0]
 
     def add(self, key: str, value: int) -> int:
         return self._ask("add", key, value)
@@ -102,6 +114,38 @@ class Store(dist.Store):
     def num_keys(self) -> int:
         return self._ask("num_keys")
 
+    # The names by which C++ looks for them.
+    deleteKey, getNumKeys = delete_key, num_keys
+
+    def list_keys(self) -> list[str]:
+        return self._ask("list_keys")
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def multi_set(self, keys: Sequence[str], values: Sequence[Any]) -> None:
+        self._ask("multi_set", keys, values)
+
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        return [self.get(key) for key in keys]
+
+    def queue_push(self, key: str, value: Any) -> None:
+        self._ask("queue_push", key, value)
+
+    def queue_len(self, key: str) -> int:
+        return self._ask("queue_len", key)
+
+    def queue_pop(self, key: str, block: bool = True) -> bytes:
+        def popped() -> list[bytes]:
+            try:
+                return [self._ask("queue_pop", key, False)]
+            except dist.QueueEmptyError:
+                if block:
+                    return []
+                raise
+
+        return self._until(popped, self.timeout, f"an item in the queue {key!r}")[0]
+
     def clone(self) -> "Store":
         return self
 
@@ -119,16 +163,20 @@ class Store(dist.Store):
             raise dist.DistStoreError("the store is closed, or this process is a forked child")
         if world.size > 1 and not world._stream.threaded:
             raise dist.DistStoreError("the store of mpicoll:// needs MPI_THREAD_MULTIPLE")
-        if world.rank == 0:
-            return getattr(self._table, method)(*arguments)
+        request = (method, arguments)
+        answer = self._ask_rank_0(*request) if world.rank else self._table.answer(*request)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
+    def _ask_rank_0(self, method: str, arguments: Sequence[Any]) -> Any:
         def answered() -> Any:
-            if not (message := self._mpi_comm.improbe(0)) and 0 in world._ring.left:
+            if not (message := self._mpi_comm.improbe(0)) and 0 in self._world._ring.left:
                 raise dist.DistStoreError("rank 0, which holds the store, has exited")
             return message
 
         with self._asking:
-            request = self._mpi_comm.isend((world.rank, method, arguments), 0)
+            request = self._mpi_comm.isend((self._world.rank, method, arguments), 0)
             try:
                 answer = self._until(answered, self.timeout, "rank 0's store").recv()
             except BaseException:
@@ -136,8 +184,6 @@ class Store(dist.Store):
                 self.close()  # A late answer would be taken for the next one.
                 raise
             request.wait()
-        if isinstance(answer, Exception):
-            raise answer
         return answer
 
     def _until(self, found: Callable[[], Any], timeout: timedelta, awaited: str) -> Any:

@@ -2,6 +2,7 @@
 
 PyTorch matches tensors by their number of elements, not by shape, so everything travels flat.
 Each function checks and views its tensors at once, and returns the job that does the transfer.
+Its name is the one in torch.distributed, which errors and the profiler show.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,32 +62,35 @@ def only(items: Sequence[Any]) -> Any:
     return items[0]
 
 
-def allreduce(comm: Communicator, tensors: Tensors, op: Any) -> Job:
+def all_reduce(comm: Communicator, tensors: Tensors, op: Any) -> Job:
     if only(tensors).is_sparse:
         return _allreduce_sparse(comm, tensors[0], op)
     x = place(tensors[0])
-    name, scaled = _reduction(op, x)
-    return lambda: _into(x, comm.allreduce, scaled(x), op=name)
+    reduce = _reducer(comm, op, x)
+    return lambda: reduce(x, comm.allreduce, x)
 
 
-def allreduce_coalesced(comm: Communicator, tensors: Tensors, op: Any) -> Job:
+def all_reduce_coalesced(comm: Communicator, tensors: Tensors, op: Any) -> Job:
     xs = [place(tensor) for tensor in tensors]
-    name, scaled = _reduction(op, *xs)
+    reduce = _reducer(comm, op, *xs)
+    name = REDUCTIONS.get(hash(op))
+    if name is None or any(is_integer_mean(name, x) for x in xs):
+        return lambda: [reduce(x, comm.allreduce, x) for x in xs]
 
     def job() -> None:
-        outs = [x if x.ndim == 1 else np.empty(x.size, x.dtype) for x in xs]
-        comm.allreduce_many([scaled(x) for x in xs], name, out=outs)
-        for x, out in zip(xs, outs, strict=True):
-            if out is not x:
-                _fill(x, out)
+        flats = [x if x.ndim == 1 else x.flatten() for x in xs]
+        comm.allreduce_many(flats, name, out=flats)
+        for x, flat in zip(xs, flats, strict=True):
+            if x.ndim != 1:
+                _fill(x, flat)
 
     return job
 
 
 def reduce(comm: Communicator, tensors: Tensors, op: Any, root: int) -> Job:
     x = (place if comm.rank == root else view)(only(tensors))
-    name, scaled = _reduction(op, x)
-    return lambda: _into(x, comm.reduce, scaled(x), op=name, root=root)
+    reduce = _reducer(comm, op, x)
+    return lambda: reduce(x, comm.reduce, x, root=root)
 
 
 def broadcast(comm: Communicator, tensors: Tensors, root: int) -> Job:
@@ -111,11 +115,11 @@ def reduce_scatter_single(comm: Communicator, output: Any, input: Any, op: Any) 
             f"the input has {x.size} elements, but must have the output's {out.size} for each of "
             f"{comm.size} ranks"
         )
-    name, scaled = _reduction(op, x)
-    return lambda: _into(out, comm.reduce_scatter, scaled(x), op=name)
+    reduce = _reducer(comm, op, x)
+    return lambda: reduce(out, comm.reduce_scatter, x)
 
 
-def allgather(comm: Communicator, outputs: Sequence[Tensors], inputs: Tensors) -> Job:
+def all_gather(comm: Communicator, outputs: Sequence[Tensors], inputs: Tensors) -> Job:
     x = view(only(inputs))
     outs = [place(each, x.dtype) for each in _by_rank(comm, only(outputs))]
     place(outputs[0][comm.rank], count=x.size)
@@ -135,15 +139,15 @@ def allgather(comm: Communicator, outputs: Sequence[Tensors], inputs: Tensors) -
 def reduce_scatter(comm: Communicator, outputs: Tensors, inputs: Sequence[Tensors], op: Any) -> Job:
     xs = _alike(_by_rank(comm, only(inputs)))
     out = place(only(outputs), xs[0].dtype, xs[comm.rank].size)
-    name, scaled = _reduction(op, *xs)
+    reduce = _reducer(comm, op, *xs)
     if _go_together(xs):
-        return lambda: _into(out, comm.reduce_scatter, scaled(_joined(xs)), op=name)
+        return lambda: reduce(out, comm.reduce_scatter, _joined(xs))
 
     def job() -> None:
         early = any(np.may_share_memory(out, x) for x in xs[comm.rank + 1 :])
         target = np.empty(out.size, out.dtype) if early else out
         for root, x in enumerate(xs):
-            _into(target, comm.reduce, scaled(x), op=name, root=root)
+            reduce(target, comm.reduce, x, root=root)
         if early:
             _fill(out, target)
 
@@ -186,18 +190,18 @@ def all_to_all_single(
     return lambda: _exchange(comm, x.reshape(-1), sent, expected, [out])
 
 
-def alltoall(comm: Communicator, outputs: Tensors, inputs: Tensors) -> Job:
+def all_to_all(comm: Communicator, outputs: Tensors, inputs: Tensors) -> Job:
     xs = _alike(_by_rank(comm, inputs))
     outs = [place(each, xs[0].dtype) for each in _by_rank(comm, outputs)]
     sent, expected = [x.size for x in xs], [out.size for out in outs]
     return lambda: _exchange(comm, _joined(xs), sent, expected, outs)
 
 
-def allgather_coalesced(comm: Communicator, outputs: Sequence[Tensors], inputs: Tensors) -> Job:
+def all_gather_coalesced(comm: Communicator, outputs: Sequence[Tensors], inputs: Tensors) -> Job:
     if any(len(each) != len(inputs) for each in _by_rank(comm, outputs)):
         raise ValueError(f"each rank's output list must have {len(inputs)} tensors, as the input")
     columns = zip(zip(*outputs, strict=True), inputs, strict=True)
-    return _in_turn([allgather(comm, [column], [x]) for column, x in columns])
+    return _in_turn([all_gather(comm, [column], [x]) for column, x in columns])
 
 
 def all_gather_single_coalesced(comm: Communicator, outputs: Tensors, inputs: Tensors) -> Job:
@@ -234,28 +238,33 @@ def _allreduce_sparse(comm: Communicator, tensor: Any, op: Any) -> Job:
     return job
 
 
-def _reduction(op: Any, *xs: np.ndarray) -> tuple[str, Callable[[np.ndarray], np.ndarray]]:
-    """mpicoll's name for a ReduceOp, and what makes an array the flat input to it."""
-    if (name := REDUCTIONS.get(hash(op))) is not None:
-        for x in xs:
-            dtypes.check_reduction(name, x.dtype)
-        return name, _flat
-    if op != dist.ReduceOp.PREMUL_SUM or not isinstance(op, dist.ReduceOp):
+def _reducer(comm: Communicator, op: Any, *xs: np.ndarray) -> Callable[..., None]:
+    """`_into` for a call that reduces any of `xs` by a ReduceOp."""
+    name = REDUCTIONS.get(hash(op))
+    if name is None and not (isinstance(op, dist.ReduceOp) and op == dist.ReduceOp.PREMUL_SUM):
         raise ValueError(f"unknown reduction {getattr(op, 'op', op)}")
-    if any(x.dtype not in dtypes.REDUCTIONS["avg"] for x in xs):
-        raise TypeError("PREMUL_SUM takes floating-point tensors")
-    factor = float(op.factor)
+    for x in xs:
+        if name is None and x.dtype not in dtypes.REDUCTIONS["avg"]:
+            raise TypeError("PREMUL_SUM takes floating-point tensors")
+        if name is not None and not is_integer_mean(name, x):
+            dtypes.check_reduction(name, x.dtype)
+    factor = None if name else float(op.factor)
 
-    def scaled(x: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            product = np.multiply(x, factor, dtype=dtypes.accumulator(x.dtype))
-            return product.astype(x.dtype, copy=False).reshape(-1)
+    def reduce(out: np.ndarray, call: Callable[..., Any], x: np.ndarray, **options: Any) -> None:
+        if factor is not None:
+            with np.errstate(all="ignore"):
+                x = np.multiply(x, factor, dtype=dtypes.accumulator(x.dtype)).astype(x.dtype)
+        if not is_integer_mean(name, x):
+            _into(out, call, x.reshape(-1), op=name or "sum", **options)
+        elif (total := call(x.astype(f"{x.dtype.kind}8").reshape(-1), **options)) is not None:
+            _fill(out, (total - np.fmod(total, comm.size)) // comm.size)
 
-    return "sum", scaled
+    return reduce
 
 
-def _flat(x: np.ndarray) -> np.ndarray:
-    return x if x.ndim == 1 else x.reshape(-1)
+def is_integer_mean(name: str | None, x: np.ndarray) -> bool:
+    """A communicator refuses it. Here it is rounded toward zero, as by NCCL."""
+    return name == "avg" and x.dtype.kind in "iu"
 
 
 def _into(out: np.ndarray, call: Callable[..., Any], x: np.ndarray | None, **options: Any) -> None:

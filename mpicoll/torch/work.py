@@ -11,7 +11,7 @@ from ..dispatch import work as works
 from ..transport.mailbox import Pending
 
 
-class Work(dist.Work):
+class DistWork(dist.Work):
     """`call`, after which `tensors` hold the result."""
 
     def __init__(self, call: works.Work[Any], tensors: list[Any]) -> None:
@@ -72,7 +72,7 @@ class Work(dist.Work):
         return outcome
 
 
-class ReceiveWork(Work):
+class ReceiveWork(DistWork):
     """A receive, which can tell where its message came from."""
 
     def __init__(self, call: works.Work[Any], tensors: list[Any], receive: Pending) -> None:

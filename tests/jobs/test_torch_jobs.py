@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.harness.jobs import ROOT, run
+from tests.harness.jobs import run
 
 START = """
 import sys, torch, torch.distributed as dist
@@ -47,7 +47,7 @@ def test_the_example_matches_one_process(succeed, method):
 
 def test_starting_needs_no_port_and_can_be_repeated(succeed, tmp_path):
     program = f"""{START}
-import psutil
+import os, psutil
 def listening():
     return {{c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}}
 assert "mpi4py.MPI" not in sys.modules
@@ -63,6 +63,12 @@ for _ in range(2):
     assert total() == total(dist.new_group()) == 3
     assert listening() == before
     dist.destroy_process_group()
+assert [os.environ[name] for name in ("RANK", "LOCAL_RANK")] == [str(world.rank)] * 2
+assert os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] == "2"
+assert os.environ["ROLE_NAME"] == "the user's"
+dist.init_process_group("mpicoll")  # By env://.
+assert total() == 3
+dist.destroy_process_group()
 dist.init_process_group("mpicoll", "file://{tmp_path}/store", rank=world.rank, world_size=2)
 assert total() == 3
 dist.destroy_process_group()
@@ -70,18 +76,25 @@ start()
 assert sum(torch.utils.data.DataLoader(range(4), num_workers=1)) == 6  # A fork.
 dist.all_reduce(torch.ones(3), async_op=True)  # Left to the exit.
 """
-    assert "mpicoll" not in succeed(2, "-c", program, env={"TORCH_DIST_INIT_BARRIER": 1}).stderr
+    env = {"TORCH_DIST_INIT_BARRIER": 1, "ROLE_NAME": "the user's"}
+    assert "mpicoll" not in succeed(2, "-c", program, env=env).stderr
 
 
 def test_a_timeout_names_the_rank_and_its_traceback_is_shown(run_ranks):
     program = f"""{START}
 import datetime, time
 start()
+group = dist.new_group()
 time.sleep(100 * dist.get_rank())
+try:
+    dist.monitored_barrier(group, datetime.timedelta(seconds=0.2))
+except mpicoll.CollectiveTimeoutError as error:
+    print(error, flush=True)
 dist.barrier(timeout=datetime.timedelta(seconds=0.2))
 """
     job = run_ranks(2, "-c", program, env=QUIET)
     assert job.returncode != 0
+    assert "waiting for rank 1" in job.stdout
     assert "Traceback" in job.stderr
     assert re.search("CollectiveTimeoutError.*waiting for rank 1", job.stderr)
 
@@ -117,19 +130,6 @@ def test_a_launch_without_an_mpi_world_gets_the_remedy():
         [sys.executable, "-c", f"{START}\nstart()"], env=os.environ | {"RANK": 1, "WORLD_SIZE": 2}
     )
     assert job.returncode == 1
-    assert re.search("UnavailableError.*torchrun.*mpiexec", job.stderr)
-
-
-@pytest.mark.slow
-def test_torchrun_itself_gets_the_remedy():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    job = run(
-        [*torchrun, *local, "examples/torch_training.py"],
-        env=os.environ | {"PYTHONPATH": ROOT},
-        timeout=120,
-    )
-    assert job.returncode != 0
     assert re.search("UnavailableError.*torchrun.*mpiexec", job.stderr)
 
 

@@ -147,6 +147,62 @@ def test_reductions(world):
             same(x, result.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+def test_the_average_of_integers_is_rounded_toward_zero(world, style, dtype):
+    AVG, rank, size, limits = dist.ReduceOp.AVG, world.rank, world.size, torch.iinfo(dtype)
+    low, high = max(limits.min, -(2**60)), min(limits.max, 2**60)
+    rows = [[high - r * r, low + r * r, (r == 0) * max(low, -4), r * r] * size for r in range(size)]
+    sums = [sum(column) for column in zip(*rows, strict=True)]
+    mean = torch.tensor([s // size if s > 0 else -(-s // size) for s in sums], dtype=dtype)
+    mine = torch.tensor(rows[rank], dtype=dtype)
+    style.call(dist.all_reduce, x := style.lay(mine), AVG)
+    same(x, mean)
+    style.call(dist.reduce, x := style.lay(mine), 1, AVG)
+    same(x, mean if rank == 1 else mine)
+    style.call(dist.all_reduce_coalesced, xs := [style.lay(mine), mine[0].clone()], AVG)
+    same(xs, [mean, mean[0]])
+    style.call(dist.reduce_scatter_single, out := style.blank(4, dtype=dtype), mine, AVG)
+    same(out, mean[:4])
+    style.call(dist.reduce_scatter, out := style.blank(4, dtype=dtype), list(mine.split(4)), AVG)
+    same(out, mean[:4])
+
+
+def test_calls_appear_in_the_profiler(world):
+    x, y, after = torch.ones(world.size), torch.ones(world.size), (world.rank + 1) % world.size
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(x)
+        if world.rank:
+            world.barrier()
+        work = dist.all_reduce(x, async_op=True)
+        if world.rank == 0:
+            with torch.profiler.record_function("meanwhile"):
+                world.barrier()
+        work.wait()
+        dist.broadcast(x, 0)
+        dist.all_gather_single(x, y[:1])
+        dist.reduce_scatter_single(x[:1], y)
+        dist.all_to_all_single(x, y)
+        for work in (dist.irecv(x), dist.isend(y, after)):
+            work.wait()
+        dist.barrier()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    ours = [event for event in events if event.name.startswith("mpicoll:")]
+    assert [event.name.removeprefix("mpicoll:") for event in ours] == [
+        *("all_reduce", "all_reduce", "broadcast", "all_gather_single", "reduce_scatter_single"),
+        *("all_to_all_single", "recv", "send", "barrier"),
+    ]
+    if world.rank == 0:
+        (meanwhile,) = (event for event in events if event.name == "meanwhile")
+        assert ours[1].time_range.start < meanwhile.time_range.start < ours[1].time_range.end
+
+
+def test_a_saved_tensor_may_be_reduced_in_place_as_with_gloo(world):
+    y = (x := torch.zeros(2, requires_grad=True)).exp()
+    dist.all_reduce(y, dist.ReduceOp.MAX)
+    y.sum().backward()
+    assert x.grad.tolist() == [1, 1]
+
+
 def test_tensors_in_a_graph_and_in_inference_mode(world):
     total = sum(of(peer) for peer in range(world.size))
     dist.all_reduce(x := of(world.rank).requires_grad_() * 1)
@@ -164,6 +220,8 @@ def test_the_groups_own_short_forms(world, default_group):  # noqa: F811
     same(x, of(world.size - 1))
     default_group.barrier().wait()
     default_group.monitored_barrier(timedelta(seconds=50))
+    dist.monitored_barrier()
+    dist.monitored_barrier(default_group, timedelta(seconds=50), wait_all_ranks=True)
     assert default_group.comm.timeout == 100
 
 
@@ -259,7 +317,7 @@ def test_ranks_that_disagree_are_told(world):
 def test_one_ranks_bad_argument_reaches_the_others(world):
     x, three = torch.ones(2), torch.ones(3)
     mistakes = {
-        "not defined for int64": lambda: dist.all_reduce(x.long(), dist.ReduceOp.AVG),
+        "not defined for bool": lambda: dist.all_reduce(x.bool(), dist.ReduceOp.AVG),
         "expanded": lambda: dist.all_reduce(x[:1].expand(2)),
         "meta device": lambda: dist.all_reduce(x.to("meta")),
         "has 2 items, but needs 3": lambda: dist.all_gather([x, x], x),
@@ -287,6 +345,38 @@ def test_the_store_is_shared(world, default_group):  # noqa: F811
     assert not store.check(["absent"])
     with pytest.raises(RuntimeError, match="timeout"):
         store.wait(["absent"], timedelta(milliseconds=10))
+    world.barrier()
+
+
+def test_the_stores_other_methods(world, default_group):  # noqa: F811
+    store, mine = default_group.get_group_store(), f"own {world.rank}"
+    before = world.allreduce(store.num_keys(), "max")
+    assert store.has_extended_api()
+    store.multi_set([mine, f"{mine} too"], ["a", "b"])
+    store.append(mine, "c")
+    store.clone().append(mine, "d")
+    store.barrier("all are set", world.size)
+    assert store.multi_get(["own 1", "own 0 too"]) == [b"acd", b"b"]
+    world.barrier()
+    full = world.allreduce(store.num_keys(), "max")
+    assert full >= before + 2 * world.size
+    assert store.delete_key(mine) and not store.delete_key(mine) and not store.check([mine])
+    world.barrier()
+    assert store.num_keys() == full - world.size
+
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    assert any(key.endswith("own 1 too") for key in store.list_keys())
+    with pytest.raises(dist.QueueEmptyError):
+        store.queue_pop(mine, block=False)
+    world.barrier()
+    for item in ("", str(world.rank)):
+        store.queue_push(f"own {(world.rank + 1) % world.size}", item)
+    assert [store.queue_pop(mine) for _ in "12"] == [b"", b"%d" % ((world.rank - 1) % world.size)]
+    assert store.queue_len(mine) == 0
+    store.set(mine, "not a number")
+    with pytest.raises(ValueError):
+        store.add(mine, 1)
     world.barrier()
 
 

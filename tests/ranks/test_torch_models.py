@@ -31,6 +31,13 @@ def train(model, rank=0, size=1, prepare=lambda batch: batch, method=torch.optim
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
+@pytest.fixture(scope="module")
+def gloo(default_group):  # noqa: F811
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        return dist.new_group(backend="gloo")
+
+
 def mesh_of(*shape):
     names = ("outer", "inner")[-len(shape) :]
     return dist.device_mesh.init_device_mesh("cpu", shape, mesh_dim_names=names)
@@ -76,6 +83,40 @@ def test_ddp_with_a_hook_that_chains_collectives(world):
     model = nn.parallel.DistributedDataParallel(new_model(), bucket_cap_mb=1e-4)
     model.register_comm_hook(None, twice)
     torch.testing.assert_close(train(model, world.rank, world.size), train(new_model()))
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        *("builtin ALLREDUCE", "builtin FP16_COMPRESS", "ALLREDUCE", "FP16_COMPRESS", "local"),
+        *("bf16_compress", "POWER_SGD"),
+    ],
+)
+def test_ddp_hooks_give_what_they_give_on_gloo(world, gloo, hook):
+    from torch.distributed.algorithms import ddp_comm_hooks as hooks
+    from torch.distributed.algorithms.ddp_comm_hooks import post_localSGD_hook as local
+
+    compress = hooks.default.bf16_compress_hook
+
+    def trained(group):
+        model = nn.parallel.DistributedDataParallel(new_model().float(), process_group=group)
+        if hook.startswith("builtin"):
+            model._register_builtin_comm_hook(getattr(dist.BuiltinCommHookType, hook.split()[1]))
+        elif hook == "local":
+            state = local.PostLocalSGDState(group, group, start_localSGD_iter=1)
+            model.register_comm_hook(state, local.post_localSGD_hook)
+        elif hook == "bf16_compress":  # DDP refuses it by name where there is no GPU.
+            model.register_comm_hook(group, lambda state, bucket: compress(state, bucket))
+        elif hook == "POWER_SGD":
+            state = hooks.powerSGD.PowerSGDState(group, 1, start_powerSGD_iter=2)
+            model.register_comm_hook(state, hooks.powerSGD.powerSGD_hook)
+        else:
+            hooks.register_ddp_comm_hook(hooks.DDPCommHookType[hook], model, group)
+        return train(model, world.rank, world.size, torch.Tensor.float)
+
+    # Gloo rounds a half type after each addition.
+    tolerance = 1e-3 if "bf16" in hook else 1e-4 if "FP16" in hook else 1e-6
+    torch.testing.assert_close(trained(dist.group.WORLD), trained(gloo), rtol=0, atol=tolerance)
 
 
 def test_ddp_with_uneven_inputs(world):
