@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 from .. import lifecycle
 from ..arrays.memory import Memory
@@ -10,6 +10,7 @@ from ..dispatch import creation, service
 from ..dispatch.engine import Engine
 from ..dispatch.explain import explain
 from ..dispatch.requests import Request
+from ..dispatch.ring_ids import release_id
 from ..dispatch.shared import empty
 from ..dispatch.work import Work
 from ..kernels.registry import Choice
@@ -129,10 +130,12 @@ class Communicator(Collectives, PointToPoint):
         backend: str = UNSET,
         timeout: float | None = UNSET,
         fallback: bool = UNSET,
+        device_order: Literal["exact", "vendor"] = UNSET,
         ring_id: int | None = None,
     ) -> "Communicator":
         """A new ring of the same ranks, with this one's settings except those given. Collective."""
-        choose = partial(self._inherited, backend=backend, timeout=timeout, fallback=fallback)
+        given = {"backend": backend, "timeout": timeout, "fallback": fallback}
+        choose = partial(self._inherited, **given, device_order=device_order)
         engine = self._stream.call(creation.split, self._engine, "dup", 0, 0, ring_id, choose)
         assert engine is not None
         return Communicator(engine)
@@ -151,12 +154,16 @@ class Communicator(Collectives, PointToPoint):
         """Finish this rank's asynchronous calls and leave the ring. Rings made from it go on."""
         if self._users == 0 or self._stream.forked:
             return
-        if self._users == 1:
+        if self._users > 1:
+            self._users -= 1
+            return
+        if not (is_put_off := self._service.put_off_close(self)):
             self._stream.check_closable()
-        self._users -= 1
-        if self._users == 0:
-            if by_id.get(self.ring_id) is self:
-                del by_id[self.ring_id]
+        self._users = 0
+        if by_id.get(self.ring_id) is self:
+            del by_id[self.ring_id]
+            release_id(self.ring_id)
+        if not is_put_off:
             service.close([self._service] if self._service in service.open_services else [])
             self._stream.raise_unseen()
 
@@ -175,8 +182,9 @@ class Communicator(Collectives, PointToPoint):
     def _concerns_devices(self, arrays: tuple[Any, ...]) -> bool:
         return any_on_device(arrays) if arrays else self._engine.uses_devices
 
-    def _inherited(self, **given: Any) -> Settings:
-        return self._ring.settings.given(timeout=self.timeout).given(**given).refreshed()
+    def _inherited(self, timeout: Any = UNSET, **given: Any) -> Settings:
+        timeout = self.timeout if timeout is UNSET else timeout
+        return self._ring.settings.given(timeout=timeout, **given).refreshed()
 
 
 def _wrapped(engine: Engine | None) -> Communicator | None:

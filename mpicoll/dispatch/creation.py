@@ -18,24 +18,52 @@ from ..runtime.watchdog import Patience
 from ..settings import Settings
 from ..transport.family import Family, Member, abandoned
 from ..transport.group import RingGroup
-from ..transport.ring import Ring, doomed, serve
+from ..transport.ring import Ring, doomed
 from ..transport.waiting import Backoff
 from .engine import Engine
 from .messages import Messages
 from .requests import Request, sign
-from .ring_ids import claim_id, next_id, release_id
+from .ring_ids import claim_id, claim_new_id, next_id, release_id
 
 _SUBGROUP_TAG = -2
-_UNNUMBERED = -1
+_SHARED_SETTINGS = {
+    "backend": "backend (or MPICOLL_BACKEND)",
+    "fallback": "fallback",
+    "device_order": "device_order (or MPICOLL_DEVICE_ORDER)",
+    "chunk_bytes": "MPICOLL_CHUNK_BYTES",
+    "radix": "MPICOLL_RADIX",
+}
+"""Those that all members must agree on, and what errors call them."""
+_REQUESTS = {name: Request(name) for name in ("split", "dup")}
+_SIGNATURES = {name: sign(request.essence()) for name, request in _REQUESTS.items()}
 
 
 class _Offer(NamedTuple):
-    """What a rank brings to a new ring."""
+    """What a rank brings to a new ring. It holds the port and the id until `withdraw`."""
 
     port: int
-    lowest_id: int
-    wanted_id: int | None
-    error: str | None = None
+    ring_id: int
+    is_chosen: bool
+    """Whether the program asked for this id."""
+    is_claimed: bool
+    settings: tuple[Any, ...]
+    """The values of _SHARED_SETTINGS."""
+    error: str | None
+
+    def withdraw(self, family: Family) -> None:
+        family.release_port(self.port)
+        if self.is_claimed:
+            release_id(self.ring_id)
+
+
+def _offer(
+    family: Family, ring_id: int | None, settings: Settings, refusal: Exception | None = None
+) -> _Offer:
+    port, shared = family.open_port(), tuple(getattr(settings, name) for name in _SHARED_SETTINGS)
+    error = None if refusal is None else str(refusal)
+    if ring_id is None:
+        return _Offer(port, claim_new_id(), False, True, shared, error)
+    return _Offer(port, ring_id, True, claim_id(ring_id), shared, error)
 
 
 def from_mpi(MPI: Any, mpi_comm: Any, choose: Callable[[], Settings]) -> Engine:
@@ -46,12 +74,25 @@ def from_mpi(MPI: Any, mpi_comm: Any, choose: Callable[[], Settings]) -> Engine:
         registry.check_name(settings.backend)
     except (TypeError, ValueError) as error:
         settings, refusal = Settings(), error
-    parent = MPI.COMM_WORLD if mpi_comm is None else mpi_comm
+    # Not a subclass with collectives of its own.
+    parent = MPI.Intracomm(MPI.COMM_WORLD if mpi_comm is None else mpi_comm)
     family = Family(MPI, _duplicate(MPI, parent, settings.timeout), settings.timeout)
-    port = family.open_port()
-    members = [Member(rank, port) for rank in range(parent.size)]
-    ring = Ring(family, members, 0 if mpi_comm is None else _UNNUMBERED, settings)
-    return _start(ring, refusal, chosen=mpi_comm is None)
+    own = _offer(family, 0 if mpi_comm is None else None, settings, refusal)
+    members = [Member(rank, own.port) for rank in range(parent.size)]
+
+    def hear_offers(group: RingGroup) -> list[_Offer]:
+        everyone = group.allgather_object((__version__, tuple(own)))
+        versions = [version for version, _ in everyone]
+        _require_equal("a new ring", "mpicoll version", versions, group.ranks, group.hosts)
+        if refusal is not None:
+            raise refusal
+        offers = [_Offer(*offer) for _, offer in everyone]
+        for rank, offer in enumerate(offers):
+            if offer.error is not None:
+                raise PeerError(f"init: {group.ring.name(rank)} has bad settings: {offer.error}")
+        return offers
+
+    return _start(Ring(family, members, own.ring_id, settings), own, hear_offers)
 
 
 def split(
@@ -68,10 +109,15 @@ def split(
         engine.reject(name, error)
 
     def gather() -> list[Any]:
-        offer = None if color is None else _Offer(parent.family.open_port(), next_id(), ring_id)
-        return engine.group.allgather_object((color, key, offer and tuple(offer)))
+        offer = None if color is None else _offer(parent.family, ring_id, settings)
+        try:
+            return engine.group.allgather_object((color, key, offer and tuple(offer)))
+        except BaseException:
+            if offer is not None and offer.is_claimed:  # Its port may be in use on other ranks.
+                release_id(offer.ring_id)
+            raise
 
-    everyone = engine.meet(Request(name), gather)
+    everyone = engine.meet(_REQUESTS[name], gather, _SIGNATURES[name])
     if color is None:
         return None
     ranks = [rank for rank, each in enumerate(everyone) if each[0] == color]
@@ -93,18 +139,24 @@ def subgroup(parent: Ring, messages: Messages, ranks: Any, ring_id: Any) -> Engi
         settings = parent.settings.given(timeout=parent.timeout).refreshed()
     except (TypeError, ValueError) as error:
         ring_id, settings, refusal = None, parent.settings, error
-    offer = _Offer(parent.family.open_port(), next_id(), ring_id, str(refusal) if refusal else None)
+    offer = _offer(parent.family, ring_id, settings, refusal)
     # The list itself would make each rank's memory grow with the square of the members.
     digest = sign(ranks)
-    theirs = _swap(messages, ranks, (digest, tuple(offer)))
-    odd = [rank for rank, each in zip(ranks, theirs, strict=True) if each[0] != digest]
-    lists = dict.fromkeys(ranks, ranks) | dict(zip(odd, _swap(messages, odd, ranks), strict=True))
+    try:
+        theirs = _swap(messages, ranks, (digest, tuple(offer)))
+        odd = [rank for rank, each in zip(ranks, theirs, strict=True) if each[0] != digest]
+        odd_lists = _swap(messages, odd, ranks)
+    except BaseException:
+        if offer.is_claimed:
+            release_id(offer.ring_id)
+        raise
+    lists = dict.fromkeys(ranks, ranks) | dict(zip(odd, odd_lists, strict=True))
     try:
         if refusal is not None:
             raise refusal
         _require_equal("subgroup", "ranks", list(lists.values()), ranks, parent.hosts)
     except (TypeError, ValueError, MismatchError):
-        parent.family.release_port(offer.port)
+        offer.withdraw(parent.family)
         raise
     return _join("subgroup", parent, ranks, [_Offer(*each[1]) for each in theirs], settings)
 
@@ -147,36 +199,40 @@ def _join(
         for rank, offer in zip(ranks, offers, strict=True):
             if offer.error:
                 raise PeerError(f"{name}: on {parent.name(rank)}, {offer.error}")
-        _require_equal(name, "ring_id", [each.wanted_id for each in offers], ranks, parent.hosts)
+        wanted = [each.ring_id if each.is_chosen else None for each in offers]
+        _require_equal(name, "ring_id", wanted, ranks, parent.hosts)
     except (PeerError, MismatchError):
-        parent.family.release_port(own.port)
+        own.withdraw(parent.family)
         raise
     members = [Member(parent.members[r].rank, o.port) for r, o in zip(ranks, offers, strict=True)]
-    ring_id = own.wanted_id or max(offer.lowest_id for offer in offers)
-    return _start(Ring(parent.family, members, ring_id, settings), chosen=own.wanted_id is not None)
+    return _start(Ring(parent.family, members, own.ring_id, settings), own, lambda _: offers)
 
 
-def _start(ring: Ring, refusal: Exception | None = None, *, chosen: bool) -> Engine:
-    """Have the members check each other's settings, settle the id, and start their backends.
-
-    Unless the id was `chosen`, a ring that another thread makes at the same time may take it.
-    """
-    claimed = ring.ring_id != _UNNUMBERED and claim_id(ring.ring_id)
+def _start(ring: Ring, own: _Offer, hear_offers: Callable[[RingGroup], list[_Offer]]) -> Engine:
+    """Have the members check each other's settings, settle the id, and start their backends."""
+    claimed = own.is_claimed
     try:
-        serve("making a ring")  # Frees what closed rings have left behind.
-        claims = _compare_settings(ring, refusal, (claimed, next_id()))
-        group = RingGroup(ring, Reference)
-        while taken := [rank for rank, claim in enumerate(claims) if not claim[0]]:
-            if chosen:
-                kind = PeerError if claimed else ValueError
-                raise kind(f"ring_id {ring.ring_id} is already in use on {ring.name(*taken)}")
+        offers = hear_offers(group := RingGroup(ring, Reference))
+        if any(offer.settings != own.settings for offer in offers):
+            for i, what in enumerate(_SHARED_SETTINGS.values()):
+                values = [offer.settings[i] for offer in offers]
+                _require_equal("a new ring", what, values, group.ranks, ring.hosts)
+        if taken := [rank for rank, offer in enumerate(offers) if not offer.is_claimed]:
+            kind = PeerError if claimed else ValueError
+            raise kind(f"ring_id {ring.ring_id} is already in use on {ring.name(*taken)}")
+        # Ranks that have made the same rings so far propose the same id.
+        proposals = [offer.ring_id for offer in offers]
+        is_settled = len(set(proposals)) == 1
+        while not is_settled:
             if claimed:
                 release_id(ring.ring_id)
-            ring.ring_id = max(claim[1] for claim in claims)
+            ring.ring_id = max(proposals)
             claimed = claim_id(ring.ring_id)
-            # Should this fail too, a random step keeps the two rings from colliding for ever.
+            # A ring that another thread makes may have taken it. A random step keeps the two from
+            # colliding for ever.
             step = secrets.randbelow(16) if ring.rank == 0 else 0
             claims = group.allgather_object((claimed, next_id() + step))
+            is_settled, proposals = all(each[0] for each in claims), [each[1] for each in claims]
         return Engine(group)
     except BaseException as error:
         if claimed:
@@ -185,31 +241,9 @@ def _start(ring: Ring, refusal: Exception | None = None, *, chosen: bool) -> Eng
             error, TypeError | ValueError | PeerError | MismatchError | UnavailableError
         ):
             ring.fail(error)
+        ring.drop_forced_radix()
         ring.leave()
         raise
-
-
-def _compare_settings(ring: Ring, refusal: Exception | None, rider: Any) -> list[Any]:
-    """Raise on all ranks unless their settings fit. Returns each rank's `rider`."""
-    # The comparison itself must not depend on a setting in which the ranks may differ.
-    group = RingGroup(ring, lambda group: Reference(group, Settings()))
-    settings = ring.settings
-    shared = {
-        "mpicoll version": __version__,
-        "backend (or MPICOLL_BACKEND)": settings.backend,
-        "fallback": settings.fallback,
-        "MPICOLL_CHUNK_BYTES": settings.chunk_bytes,
-    }
-    everyone = group.allgather_object((list(shared.values()), refusal and str(refusal), rider))
-    if refusal is not None:
-        raise refusal
-    for rank, (_, reason, _) in enumerate(everyone):
-        if reason is not None:
-            raise PeerError(f"init: {ring.name(rank)} has bad settings: {reason}")
-    for i, what in enumerate(shared):
-        values = [each[0][i] for each in everyone]
-        _require_equal("a new ring", what, values, range(ring.size), ring.hosts)
-    return [each[2] for each in everyone]
 
 
 def _require_equal(

@@ -1,9 +1,6 @@
-"""The ids of this process's open rings."""
+"""The ids of this process's open rings. No lock guards them, as a finalizer may come in at will."""
 
-import threading
-
-_lock = threading.Lock()
-_in_use: set[int] = set()
+_in_use: dict[int, object] = {}
 _next_id = 1
 
 
@@ -15,12 +12,15 @@ def next_id() -> int:
 def claim_id(ring_id: int) -> bool:
     """Take `ring_id`, unless another ring has it."""
     global _next_id
-    with _lock:
-        free = ring_id not in _in_use
-        _in_use.add(ring_id)
-        _next_id = max(_next_id, ring_id + 1)
-    return free
+    _next_id = max(_next_id, ring_id + 1)
+    return _in_use.setdefault(ring_id, claim := object()) is claim
+
+
+def claim_new_id() -> int:
+    while not claim_id(ring_id := _next_id):
+        pass
+    return ring_id
 
 
 def release_id(ring_id: int) -> None:
-    _in_use.discard(ring_id)
+    _in_use.pop(ring_id, None)

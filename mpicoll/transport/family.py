@@ -7,9 +7,8 @@ timeout, and their number is not bound by MPI's few thousand contexts.
 import pickle
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any, NamedTuple
 
 from ..errors import MpicollError
@@ -66,9 +65,13 @@ class Family:
         self._timeout = timeout
         self._next_port = 0
         self._free_ports: list[int] = []
-        self._sending: deque[tuple[Any, bytes]] = deque()
-        self._status = MPI.Status()
-        self.early: list[tuple[int, tuple[Any, ...]]] = []
+        self._numbers = count()
+        self._sending: dict[int, tuple[Any, object]] = {}
+        self._arriving = bytearray()
+        self._inbox: dict[int, tuple[int, tuple[Any, ...]]] = {}
+        self._inbox_key = 0
+        self._notice_status = MPI.Status()
+        self.is_listening = False
         self.lock = threading.RLock()
         self._idle_probe = min(self._time_probe() for _ in range(_IDLE_PROBES))
 
@@ -129,17 +132,17 @@ class Family:
     @property
     def finished(self) -> bool:
         """Whether no ring and no send needs the communicator any more."""
-        return self.flush() and len(self._free_ports) == self._next_port
+        return len(self._free_ports) == self._next_port and not self._sending
 
     def take(self, tag: int) -> tuple[int, bytearray] | None:
         """The sender and bytes of the next small message with `tag`, if one has come."""
         with self.lock:
-            message = self.mpi.Improbe(self.MPI.ANY_SOURCE, tag, self._status)
+            message = self.mpi.Improbe(self.MPI.ANY_SOURCE, tag, status := self.MPI.Status())
             if message is None:
                 return None
-            data = bytearray(self._status.Get_count())
+            data = bytearray(status.Get_count())
             message.Recv(data)
-            return self._status.source, data
+            return status.source, data
 
     @threads.uses_mpi
     def notify(self, member: Member, *notice: Any) -> None:
@@ -150,14 +153,20 @@ class Family:
         data = pickle.dumps((member.port, notice))
         with self.lock, suppress(self.MPI.Exception):
             if not self._has_left(request := self.mpi.Isend(data, member.rank, NOTICE_TAG)):
-                self._sending.append((request, data))
+                self.finish_later(request, data)
+
+    def finish_later(self, request: Any, data: object) -> None:
+        """Keep `data` until `flush` finds that the send `request` has ended."""
+        self._sending[next(self._numbers)] = request, data
 
     @threads.uses_mpi
     def flush(self) -> bool:
         """Whether all notices have left."""
         with self.lock:
-            while self._sending and self._has_left(self._sending[0][0]):
-                self._sending.popleft()
+            for key, (request, _) in tuple(self._sending.items()):
+                if not self._has_left(request):
+                    break
+                self._sending.pop(key, None)
             return not self._sending
 
     def _has_left(self, request: Any) -> bool:
@@ -165,10 +174,20 @@ class Family:
             return bool(request.Test())
         return False
 
-    def notices(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
-        """The port and content of each notice that has come."""
-        while (taken := self.take(NOTICE_TAG)) is not None:
-            yield pickle.loads(taken[1])
+    def notices(self) -> dict[int, tuple[int, tuple[Any, ...]]]:
+        """The port and content of each notice that has come, until the caller deletes it.
+
+        Wherever an exception ends this, the next call takes up the notice that it was at.
+        """
+        status = self._notice_status
+        while True:
+            if any(self._arriving[:1]):  # No pickle begins with a zero.
+                self._inbox[self._inbox_key] = pickle.loads(self._arriving)
+                self._arriving, self._inbox_key = bytearray(), self._inbox_key + 1
+            if not self.mpi.Iprobe(self.MPI.ANY_SOURCE, NOTICE_TAG, status):
+                return self._inbox
+            self._arriving = bytearray(status.Get_count())
+            self.mpi.Recv(self._arriving, status.source, NOTICE_TAG)
 
 
 def _name_hosts(places: list[tuple[str, int]]) -> tuple[str, ...]:

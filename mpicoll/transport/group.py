@@ -2,9 +2,9 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -45,9 +45,8 @@ class RingGroup:
         self._addresses = [(member.rank, member.tag(COLLECTIVE)) for member in members]
         test = ring.family.MPI.Request.Testall
         self._test = test if ring.family.threaded else uses_mpi(test)
-        self._records = self._allgather_call([_RECORD_BYTES] * self.size, ALLGATHER)
         self._bootstrap = bootstrap
-        self.host = bootstrap(self)
+        self.host = self._first_host = bootstrap(self)
         """Runs collectives on host arrays among these ranks."""
 
     def subset(self, ranks: Sequence[int]) -> "RingGroup":
@@ -64,10 +63,7 @@ class RingGroup:
             if receives and not self.ring.can_trust_receives():
                 self.ring.check()
         except BaseException as error:
-            abandoned.append(requests)
-            if isinstance(error, self.ring.family.MPI.Exception):
-                self.ring.give_up(error)
-            raise
+            self._abandon(requests, error)
 
     @uses_mpi
     def _begin(
@@ -92,8 +88,10 @@ class RingGroup:
             raise RuntimeError(f"a backend's ranks disagree within {call.collective.name}")
 
     def allgather_object(self, value: Any) -> list[Any]:
-        # Small values ride with their lengths, in one step.
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if self.host is self._first_host or self.local_size < self.size:
+            return [pickle.loads(each) for each in self._allgather_over_mpi(data)]
+        # Small values ride with their lengths, in one step.
         record = len(data).to_bytes(_LENGTH_BYTES, "little") + data[: _RECORD_BYTES - _LENGTH_BYTES]
         records = self._allgather(self._records, record.ljust(_RECORD_BYTES))
         lengths = [int.from_bytes(each[:_LENGTH_BYTES], "little") for each in records]
@@ -101,6 +99,48 @@ class RingGroup:
             return [pickle.loads(each[_LENGTH_BYTES:]) for each in records]
         call = self._allgather_call(lengths, ALLGATHERV)
         return [pickle.loads(each) for each in self._allgather(call, data)]
+
+    @cached_property
+    def _records(self) -> Call:
+        return self._allgather_call([_RECORD_BYTES] * self.size, ALLGATHER)
+
+    def _allgather_over_mpi(self, data: bytes) -> list[bytes]:
+        """Bruck's way: after each round a rank holds the data of twice as many that follow it."""
+        rank, size, held = self.rank, self.size, [data]
+        while (distance := len(held)) < size:
+            outgoing = pickle.dumps(held[: size - distance])
+            held += pickle.loads(self._swap(outgoing, rank - distance, (rank + distance) % size))
+        return held[size - rank :] + held[: size - rank]
+
+    def _swap(self, outgoing: bytes, target: int, source: int) -> bytearray:
+        """Send to `target`, and return the bytes from `source`, however many."""
+        family, tag = self.ring.family, self._addresses[self.rank][1]
+        requests: list[Any] = []
+        incoming, status = bytearray(), family.MPI.Status()
+
+        def advance() -> bool:
+            nonlocal incoming
+            if not requests:
+                requests.append(family.mpi.Isend(outgoing, *self._addresses[target]))
+            if not incoming:
+                if not (message := family.mpi.Improbe(self._addresses[source][0], tag, status)):
+                    return False
+                requests.append(message.Irecv(incoming := bytearray(status.Get_count())))
+            return bool(self._test(requests))
+
+        step = advance if family.threaded else uses_mpi(advance)
+        try:
+            if not step():
+                self.wait(step)
+        except BaseException as error:
+            self._abandon(requests, error)
+        return incoming
+
+    def _abandon(self, requests: list[Any], error: BaseException) -> NoReturn:
+        abandoned.append(requests)
+        if isinstance(error, self.ring.family.MPI.Exception):
+            self.ring.give_up(error)
+        raise error
 
     def _allgather(self, call: Call, data: bytes) -> list[memoryview]:
         joined = np.empty(call.receives[-1].stop, _BYTE)

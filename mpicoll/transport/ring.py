@@ -1,41 +1,48 @@
 """One ring's members and health: who has left, and whether it is broken."""
 
-import time
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from functools import cached_property, partial
+from typing import Any, NoReturn, Protocol
+from weakref import WeakKeyDictionary
 
 from ..errors import CollectiveTimeoutError, MpicollError, PeerError, name_ranks
 from ..settings import Settings
-from . import losses, mpi_link, state, threads
+from . import census, farewells, losses, mpi_link, state, threads
 from .family import Family, Member, abandoned
 from .mailbox import Mailbox
 from .pace import Pace
+from .topology import Topology
 
 _FEW_RINGS = 16
-_LEFT, _BROKE, _ASK, _ANSWER = range(4)
+_BROKE = "broke"
+_SAME_STALL = 30.0
+"""Waits on one ring that began within so many seconds are reported as one."""
 
 listening: dict[Family, dict[int, "Ring"]] = {}
 """By port, the rings that are open here or to which some member may still send."""
 doomed: list[str] = []
 """Why this process cannot end through MPI_Finalize, which would wait for every rank."""
+long_waits: "WeakKeyDictionary[Waiter, None]" = WeakKeyDictionary()
+_asking: dict["Ring", None] = {}
 _rounds = Pace()
 
 
-class Farewell(NamedTuple):
-    calls: int
-    sent: int
-    receiving: bool
-    """Whether the rank still has receives posted. If so, a last farewell follows."""
-    cause: str | None
-    """The kind of exception that made it leave."""
+class Doorbell(Protocol):
+    """A sleep that ends as soon as a rank of this host has news."""
+
+    def arm(self) -> int:
+        """The ticket for `sleep`. Poll between the two."""
+
+    def sleep(self, ticket: int, seconds: float) -> None: ...
 
 
-class Answer(NamedTuple):
-    calls: int
-    activity: str
-    heard: float
+class Waiter(Protocol):
+    ring: "Ring"
+
+    @property
+    def waited(self) -> float: ...
 
 
 class Ring:
@@ -54,12 +61,20 @@ class Ring:
         self.state = array("q", [0] * state.WORDS)
         self.descriptions: dict[int, object] = {}
         """What recent signatures stand for, to be shown in errors."""
+        self.last_calls: Callable[[], list[str]] = self._last_calls
+        """The latest collectives that this rank entered, oldest first."""
         chunk = settings.chunk(mpi_link.CHUNK_BYTES)
         link = mpi_link.MpiLink(family, members, self.rank, chunk, self.can_trust_receives)
         self.mailbox = Mailbox(self.rank, [link] * self.size, self.state)
-        self.left: dict[int, Farewell] = {}
-        self.answers: dict[int, Answer] = {}
+        post = partial(_post, family, self.members, self.rank)
+        topology = Topology.of(self.size, settings.radix)
+        self._farewells = farewells.Farewells(self.rank, topology, post)
+        self.left = self._farewells.left
+        """The farewells heard so far. In a large ring, only `watch` makes sure of one."""
+        self.doorbell: Doorbell | None = None
         self.closed = False
+        self.admits: Callable[[], bool] | None = None
+        """While a close has been put off: whether the caller's call began before it."""
         self.leaving = False
         """Whether the others have been told that this rank makes no more calls."""
         self.reported = False
@@ -67,6 +82,14 @@ class Ring:
         self._failure: tuple[type[MpicollError], str] | None = None
         with family.lock:
             listening.setdefault(family, {})[members[self.rank].port] = self
+
+    @property
+    def topology(self) -> Topology:
+        return self._farewells.topology
+
+    def drop_forced_radix(self) -> None:
+        """For a ring that could not be made, as its members may differ in their settings."""
+        self._farewells.topology = Topology.of(self.size)
 
     def name(self, *ranks: int) -> str:
         return name_ranks(ranks, self.hosts)
@@ -76,8 +99,7 @@ class Ring:
         self.state[state.CALLS] += 1
         self.state[state.HISTORY + self.state[state.CALLS] % state.HISTORY_LENGTH] = signature
 
-    def last_calls(self) -> list[str]:
-        """The latest collectives that this rank entered, oldest first."""
+    def _last_calls(self) -> list[str]:
         return [str(self.descriptions.get(each, "a collective")) for each in self._history()]
 
     def prune_descriptions(self) -> None:
@@ -104,6 +126,12 @@ class Ring:
 
     def check(self) -> None:
         """Raise unless calls can be made."""
+        self.check_health()
+        if self.admits is not None and not self.admits():
+            raise MpicollError(f"ring {self.ring_id} is closed")
+
+    def check_health(self) -> None:
+        """Raise unless a call that is under way can go on."""
         if self.broken and self._failure is not None:
             kind, reason = self._failure
             self.reported = True
@@ -131,11 +159,13 @@ class Ring:
         reason = f"{self.name(self.rank)} gave up with {error.__class__.__name__}"
         reason += f": {error}" if str(error) else ""
         self.disable(type(error) if isinstance(error, MpicollError) else MpicollError, reason)
-        self._tell_failure()
+        self._tell_failure(self.others)
 
     def dead(self, ranks: Iterable[int]) -> list[int]:
         """Those of `ranks` whose process can be seen to have ended without leaving."""
         processes, members = self.family.processes, self.members
+        if self.closed:  # Ranks that owe this one no farewell may by now have ended in good order.
+            ranks = set(ranks).intersection(self.topology.neighbours(self.rank))
         return [r for r in ranks if r not in self.left and processes[members[r].rank].has_died()]
 
     def loss(self) -> str | None:
@@ -147,7 +177,7 @@ class Ring:
         """Break the ring on all ranks, for a `reason` that was not this rank's doing."""
         if self._failure is None:
             self.disable(PeerError, reason)
-            self._tell_failure()
+            self._tell_failure(self.others)
 
     def give_up(self, error: BaseException) -> NoReturn:
         """`fail`, and raise `error`, or a PeerError in the place of one of MPI's own."""
@@ -183,67 +213,95 @@ class Ring:
             return
         self.stop_messages()
         self.closed = self.leaving = True
-        self._tell_failure()  # Again, so that nobody takes this rank's leaving for the cause.
+        # Again, so that nobody takes this rank's leaving for the cause.
+        self._tell_failure(self.topology.neighbours(self.rank))
         self._say_farewell(False, cause)
         if self._failure is None:
             self.mailbox.route([])
-            self._retire()
+            self._locked(self.retire)
 
     @property
     def staying(self) -> list[int]:
         """The other ranks that may still use the ring."""
         return [rank for rank in self.others if rank not in self.left or self.left[rank].receiving]
 
-    def ask(self, ranks: Sequence[int]) -> None:
-        """Have those of `ranks` that are waiting somewhere say where, in `answers`."""
-        self._tell(ranks, _ASK)
+    def watch(self, rank: int) -> None:
+        """See to it that `left` gets the next farewell of `rank`."""
+        self._locked(self._farewells.watch, rank)
+
+    def ask(self, ranks: Sequence[int], waited: float) -> census.Inquiry:
+        """Have those of `ranks` that are waiting somewhere say where."""
+        present = [rank for rank in ranks if rank not in self.left]
+        inquiry: census.Inquiry = self._locked(self._census.ask, present, waited)
+        _asking[self] = None
+        return inquiry
 
     def hear(self, notice: tuple, activity: object) -> None:
         """Act on a notice that came while this rank was doing `activity`."""
-        kind, sender, *content = notice
-        if kind == _LEFT:
-            self.left[sender] = Farewell(*content)
-            self._retire()
+        sender, kind, *content = notice
+        if kind in farewells.KINDS:
+            self._farewells.hear(sender, kind, *content)
         elif kind == _BROKE:
             self.disable(*content)
-        elif kind == _ANSWER:
-            self.answers[sender] = Answer(content[0], content[1], time.monotonic())
         elif not self.closed:
-            self._tell([sender], _ANSWER, self.state[state.CALLS], str(activity))
+            self._census.hear(sender, kind, content, partial(self._answer, activity))
+            _asking[self] = None
+        self._farewells.heard += self._farewells.counts(kind)
+
+    def advance_census(self) -> None:
+        if not self.closed:
+            self._census.advance()
+        if self.closed or not self._census.under_way:
+            _asking.pop(self, None)
+
+    @cached_property
+    def _census(self) -> census.Census:
+        return census.Census(self.rank, self.topology.radix, self._tell)
+
+    def _answer(self, activity: object, waited: float) -> census.Answer:
+        waits = [wait for ref in long_waits.keyrefs() if (wait := ref()) and wait.ring is self]
+        shares = any(abs(wait.waited - waited) < _SAME_STALL for wait in waits)
+        return census.Answer(self.state[state.CALLS], str(activity), shares)
 
     def _say_farewell(self, receiving: bool, cause: str | None) -> None:
         # Ctrl-C can come between a failed agreement and the comparison that the others wait for.
         calls = self.state[state.CALLS] - self.state[state.DISAGREED]
-        for peer in self.others:
-            sent = 0 if self._failure else self.mailbox.routes[peer].sent(peer)
-            self._tell([peer], _LEFT, calls, sent, receiving, cause)
+        peers = () if self._failure else self.others
+        sent = {peer: count for peer in peers if (count := self.mailbox.routes[peer].sent(peer))}
+        self._locked(self._farewells.say, calls, sent, receiving, cause)
 
-    def _tell_failure(self) -> None:
+    def _tell_failure(self, ranks: Iterable[int]) -> None:
+        # Even to those who left: they wait for the last member before they finalise.
         if self._failure is not None:
             kind, reason = self._failure
             shared = CollectiveTimeoutError if kind is CollectiveTimeoutError else PeerError
-            self._tell(self.others, _BROKE, shared, reason)
+            self._locked(self._farewells.tell, ranks, _BROKE, shared, reason)
 
-    def _tell(self, ranks: Sequence[int], kind: int, *content: object) -> None:
-        # Even to those who left: they wait for the last member before they finalise.
-        for rank in ranks:
-            if kind in (_LEFT, _BROKE) or rank not in self.left:
-                self.family.notify(self.members[rank], kind, self.rank, *content)
+    def _tell(self, ranks: Iterable[int], kind: str, *content: object) -> None:
+        present = [rank for rank in ranks if rank not in self.left]
+        self._locked(self._farewells.tell, present, kind, *content)
+
+    @threads.uses_mpi
+    def _locked(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.family.lock:
+            return function(*arguments)
 
     def _shut(self, unfinished: object) -> None:
         self.state[state.GATE] += 1
         if unfinished is not None:
             abandoned.append(unfinished)
 
-    @threads.uses_mpi
-    def _retire(self) -> None:
-        if self.closed and self._failure is None and len(self.left) == len(self.others):
-            port = self.members[self.rank].port
-            with self.family.lock:
-                rings = listening.get(self.family, {})
-                if not self.staying and rings.get(port) is self:
-                    del rings[port]
-                    self.family.release_port(port)
+    def retire(self) -> None:
+        """Give back the port if nothing more can come to it. Needs the family's lock."""
+        if self.closed and self._failure is None and self._farewells.are_complete:
+            port, rings = self.members[self.rank].port, listening.get(self.family, {})
+            if rings.get(port) is self:
+                del rings[port]
+                self.family.release_port(port)
+
+
+def _post(family: Family, members: Sequence[Member], sender: int, rank: int, *notice: Any) -> None:
+    family.notify(members[rank], sender, *notice)
 
 
 def listening_rings() -> list[Ring]:
@@ -264,6 +322,9 @@ def _serve(activity: object) -> bool:
     if is_round or len(listening) <= _FEW_RINGS:
         for family in tuple(listening):
             hear_notices(family, activity)
+    for ring in tuple(_asking):
+        with ring.family.lock:
+            ring.advance_census()
     for ring in rings if is_round else [ring for ring in rings if ring.state[state.MAIL]]:
         try:
             moved |= ring.mailbox.progress(True)
@@ -303,17 +364,21 @@ def _fail_in_mpi(family: Family, error: Exception, caller: Ring | None) -> None:
 @threads.uses_mpi
 def _hear_notices(family: Family, activity: object) -> None:
     with family.lock:
-        if family not in listening:
+        # A signal handler or a finalizer may have come in on top of this very function.
+        if family not in listening or family.is_listening:
             return
-        rings = listening[family]
-        family.early.extend(family.notices())  # One by one, so that an error of MPI loses none.
-        # A quick member can send a notice before this rank has finished making the ring.
-        notices, family.early = family.early, []
-        for port, notice in notices:
-            if port in rings:
-                rings[port].hear(notice, activity)
-            else:
-                family.early.append((port, notice))
-        if family.finished:
-            del listening[family]
-            family.mpi.Free()
+        try:
+            family.is_listening = True
+            rings, inbox = listening[family], family.notices()
+            # Each goes only once it is heard, so that Ctrl-C loses none. A quick member can send
+            # one before this rank has finished making the ring.
+            for key, (port, notice) in tuple(inbox.items()):
+                if (ring := rings.get(port)) is not None:
+                    ring.hear(notice, activity)
+                    del inbox[key]
+                    ring.retire()
+            if family.flush() and not rings and family.finished:
+                del listening[family]
+                family.mpi.Free()
+        finally:
+            family.is_listening = False

@@ -50,6 +50,8 @@ def run_handed() -> bool:
     """From a function that `uses_mpi`: run the steps handed over. Whether any got somewhere."""
     moved = False
     for _ in range(len(_handed)):
+        if not _handed:  # A signal handler has run the rest.
+            break
         outcome, function, arguments = _handed.popleft()
         try:
             result = function(*arguments)
@@ -92,11 +94,17 @@ class Worker:
                 self._thread.join()
 
     def _start(self) -> bool:
-        with self._starting, suppress(RuntimeError):
+        # Whoever holds the lock is starting it, and may be this very thread, below a finalizer.
+        if not self._starting.acquire(False):
+            return True
+        try:
             if self._thread is None:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                thread.start()
-                self._thread = thread
+                with suppress(RuntimeError):
+                    thread.start()
+                    self._thread = thread
+        finally:
+            self._starting.release()
         return self._thread is not None
 
     def _serve(self) -> None:

@@ -1,16 +1,18 @@
 """The one way a rank waits: politely, serving its messages, and never for ever."""
 
 import ctypes
+import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from ..errors import CollectiveTimeoutError, PeerError
 from ..runtime import watchdog
 from . import state
+from .census import ANSWER_TIME, Inquiry
 from .mailbox import ANY, DRAIN_LIMIT, Pending, Receive
 from .pace import IDLE_SHARE
-from .ring import Ring, drive_mpi, serve
+from .ring import Ring, drive_mpi, long_waits, serve
 
 _SPIN = 100e-6
 _SLEEP_AFTER = 4e-3
@@ -21,7 +23,8 @@ _SLEEP_SHARE = 32
 """A sleep lasts this fraction of the wait so far."""
 _LONGEST_SLEEP = 10e-3
 _LIVENESS_PERIOD = 0.25
-_ANSWER_TIME = 0.5
+_DEFERENCE = 10.0
+"""How long a rank whose time is up leaves it to a lower one to find out who is missing."""
 
 # Through ctypes, because os.sched_yield keeps the GIL.
 yield_core = ctypes.CDLL(None).sched_yield
@@ -30,8 +33,13 @@ yield_core = ctypes.CDLL(None).sched_yield
 class Backoff:
     """Idles for longer the longer nothing happens, so the delay it adds stays in proportion."""
 
-    def __init__(self) -> None:
+    def __init__(self, ring: Ring | None = None) -> None:
+        """With a `ring`, the wait is for its ranks, and ends as soon after their news as it can."""
         self.since = self._active = time.monotonic()
+        self._doorbell = ring and ring.doorbell
+        # Any other thread may share its core with the program's own work.
+        is_main = threading.get_ident() == threading.main_thread().ident
+        self._poll_time = _POLL_TIME if ring and is_main and not ring.family.crowded else 0.0
 
     def restart(self) -> None:
         self.since = self._active = time.monotonic()
@@ -46,7 +54,8 @@ class Backoff:
 
     @property
     def may_sleep(self) -> bool:
-        return time.monotonic() - self._active >= _SLEEP_AFTER
+        now = time.monotonic()
+        return now - self._active >= _SLEEP_AFTER and now - self.since >= self._poll_time
 
     def spin(self, ring: Ring) -> bool:
         """Whether the wait is still so short that the caller is to poll again at once."""
@@ -58,14 +67,17 @@ class Backoff:
 
     def idle(self, activity: object, chore: Callable[[], object] = bool) -> None:
         """Do `chore`, serve all rings once, and give up the core if that moved nothing."""
-        began = time.monotonic()
+        began, sleeps, doorbell = time.monotonic(), self.may_sleep, self._doorbell
+        ticket = doorbell.arm() if doorbell and sleeps else 0
         chore()
-        if serve(activity) or (self.may_sleep and drive_mpi()):
+        if (sleeps and drive_mpi()) | serve(activity):
             self._active = began
-        elif self.may_sleep:
-            time.sleep(self._rest(began))
-        else:
+        elif not sleeps:
             yield_core()
+        elif doorbell:
+            doorbell.sleep(ticket, self._rest(began))
+        else:
+            time.sleep(self._rest(began))
 
     def _rest(self, began: float) -> float:
         """How long to rest after a fruitless turn that started at `began`."""
@@ -79,26 +91,19 @@ class Wait(Backoff):
 
     def __init__(self, ring: Ring, missing: Callable[[], Sequence[int]] | None = None) -> None:
         """`missing` gives the ranks that hold this one up, where that is known."""
-        super().__init__()
+        super().__init__(ring)
         self.ring = ring
         self._missing = missing or (lambda: ring.others)
         self._checked = self.since
-        self._asked: float | None = None
-        self._reported = False
-        # Any other thread may share its core with the program's own work.
-        is_main = threading.current_thread() is threading.main_thread()
-        self._poll_time = _POLL_TIME if is_main and not ring.family.crowded else 0.0
+        self._inquiry: Generator[None, None, None] | None = None
+        self._report_at = watchdog.REPORT_AFTER
 
     def __str__(self) -> str:
         return f"{(self.ring.last_calls() or ['start-up'])[-1]} on ring {self.ring.ring_id}"
 
     def restart(self) -> None:
         super().restart()
-        self._asked, self._reported = None, False
-
-    @property
-    def may_sleep(self) -> bool:
-        return self.waited >= self._poll_time and super().may_sleep
+        self._inquiry, self._report_at = None, watchdog.REPORT_AFTER
 
     def until(self, done: Callable[[], bool]) -> None:
         while not done():
@@ -133,7 +138,7 @@ class Wait(Backoff):
     def check(self) -> None:
         """Raise, and break the ring, if waiting is in vain."""
         try:
-            self.ring.check()
+            self.ring.check_health()
             if gone := self._gone():
                 cause = self.ring.left[gone[0]].cause
                 how = f"closed it during {cause}" if cause else "closed it or exited"
@@ -145,7 +150,9 @@ class Wait(Backoff):
             if now - self._checked >= _LIVENESS_PERIOD:
                 self._checked = now
                 self._check_alive()
-            self._check_time(now)
+            if now - self.since >= _LIVENESS_PERIOD:
+                self._watch()
+            self._check_time(now - self.since)
         except BaseException as error:
             self.ring.give_up(error)
 
@@ -161,39 +168,76 @@ class Wait(Backoff):
         if dead := self.ring.dead(self._missing()):
             raise PeerError(f"{self}: {self.ring.name(*dead)} died (its process is gone)")
 
-    def _check_time(self, now: float) -> None:
-        ring, waited = self.ring, now - self.since
-        expired = ring.timeout is not None and waited >= ring.timeout
-        if not expired and (self._reported or waited < watchdog.REPORT_AFTER):
-            return
-        if self._asked is None:
-            self._asked = now
-            ring.ask(self._involved())
-        elif now - self._asked >= _ANSWER_TIME:
-            blame = self._blame(self._missing()) or self._blame(self._involved())
-            blame = f"waiting for {blame}" if blame else "and no rank is missing"
-            if ring.mailbox.is_full:
-                blame += f"; messages that no recv asks for exceed {DRAIN_LIMIT >> 30} GiB here"
-            if expired:
-                raise CollectiveTimeoutError(
-                    f"{self}: no progress for {ring.timeout:g} s on {ring.name(ring.rank)}, "
-                    f"{blame}. Its last collectives, oldest first: "
-                    f"{'; '.join(ring.last_calls()) or 'none'}. If the job is only slow, raise "
-                    "comm.timeout or MPICOLL_TIMEOUT"
-                )
-            self._asked, self._reported = None, True
-            watchdog.say(f"{ring.name(ring.rank)} has been in {self} for {waited:.0f} s, {blame}")
+    def _watch(self) -> None:
+        """Make sure of hearing that a rank has left. In a collective its neighbours will tell."""
+        ring = self.ring
+        if ring.topology.radix and not self._is_here(ring.state[state.CALLS]):
+            missing = self._missing()
+            for rank in [r for r in missing if r not in ring.left][:1] or missing[:1]:
+                ring.watch(rank)
+
+    def _check_time(self, waited: float) -> None:
+        if waited >= min(_LIVENESS_PERIOD, watchdog.REPORT_AFTER / 2):
+            long_waits[self] = None
+        if self._inquiry is None and (waited >= self._report_at or self._is_overdue(0)):
+            self._inquiry = self._inquire()
+        if self._inquiry is not None and next(self._inquiry, True):
+            self._inquiry = None
+
+    def _is_overdue(self, seconds: float) -> bool:
+        return self.ring.timeout is not None and self.waited >= self.ring.timeout + seconds
+
+    def _inquire(self) -> Generator[None, None, None]:
+        """Find out who is missing. Then raise, or report unless a lower rank will."""
+        ring, involved = self.ring, self._involved()
+        # Should the lower rank's wait end first, this one's is reported after all.
+        self._report_at = 2 * (self.waited + watchdog.REPORT_AFTER + _DEFERENCE)
+        is_overdue = self._is_overdue(0)
+        if ring.topology.radix and (not is_overdue or len(involved) > 1):
+            below = [rank for rank in ring.topology.neighbours(ring.rank) if rank < ring.rank]
+            inquiry = yield from self._ask(below)
+            if any(answer.shares_stall for answer in inquiry.answers.values()):
+                if not is_overdue:
+                    return
+                while self._is_overdue(0) and not self._is_overdue(_DEFERENCE):
+                    yield
+        inquiry = yield from self._ask(involved if is_overdue else ring.others)
+        blame = self._blame(self._missing(), inquiry) or self._blame(involved, inquiry)
+        blame = f"waiting for {blame}" if blame else "and no rank is missing"
+        if ring.mailbox.is_full:
+            blame += f"; messages that no recv asks for exceed {DRAIN_LIMIT >> 30} GiB here"
+        if self._is_overdue(0):
+            raise CollectiveTimeoutError(
+                f"{self}: no progress for {ring.timeout:g} s on {ring.name(ring.rank)}, "
+                f"{blame}. Its last collectives, oldest first: "
+                f"{'; '.join(ring.last_calls()) or 'none'}. If the job is only slow, raise "
+                "comm.timeout or MPICOLL_TIMEOUT"
+            )
+        fellows = [rank for rank, answer in inquiry.answers.items() if answer.shares_stall]
+        if all(rank > ring.rank for rank in fellows):
+            self._report_at = math.inf
+            also = f"; {len(fellows) + 1} of the ring's {ring.size} ranks are waiting" * any(
+                fellows
+            )
+            where = f"{ring.name(ring.rank)} has been in {self}"
+            watchdog.say(f"{where} for {self.waited:.0f} s, {blame}{also}")
+
+    def _ask(self, ranks: Sequence[int]) -> Generator[None, None, Inquiry]:
+        inquiry = self.ring.ask(ranks, self.waited)
+        while not inquiry.is_over:
+            yield
+        return inquiry
 
     def _involved(self) -> Sequence[int]:
         """The ranks that may be holding up those that hold this one up."""
         return self.ring.others
 
-    def _blame(self, suspects: Sequence[int]) -> str:
+    def _blame(self, suspects: Sequence[int], inquiry: Inquiry) -> str:
         ring = self.ring
         by_activity: dict[str, list[int]] = {}
         for rank in suspects:
-            if (answer := ring.answers.get(rank)) is None or answer.heard < (self._asked or 0):
-                if rank not in ring.left:
+            if (answer := inquiry.answers.get(rank)) is None:
+                if rank not in ring.left and rank != ring.rank:
                     by_activity.setdefault("busy outside mpicoll, or stalled", []).append(rank)
             elif not self._is_here(answer.calls):
                 by_activity.setdefault(f"in {answer.activity}", []).append(rank)
@@ -241,7 +285,7 @@ class MessageWait(Wait):
             return []
         # The last of the message may have gone just before the farewell, and MPI may tell of it
         # just after.
-        if self.advance() or time.monotonic() - self.since < _ANSWER_TIME:
+        if self.advance() or time.monotonic() - self.since < ANSWER_TIME:
             return []
         return [] if isinstance(pending, Receive) and pending.matched else list(awaited)
 

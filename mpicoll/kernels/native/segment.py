@@ -55,7 +55,7 @@ class Segment:
         base = self._mapping.address
         self.host = host = Host(rank=rank, size=size, step=1, can_pull=1, ring_size=ring.size)
         host.spins = 0 if ring.family.crowded else _SPINS
-        host.deserter, host.bell, host.headers = base, base + WORD, base + HEADER_BYTES
+        host.deserter, host.bell, host.headers = base, base + LINE, base + HEADER_BYTES
         host.boards, host.board_bytes = base + geometry.boards, geometry.board_bytes
         host.lanes, host.lane_stride = base + geometry.lanes, geometry.lane_stride
         host.cells, host.pipe_bytes = geometry.cells, geometry.pipe_bytes
@@ -75,13 +75,33 @@ class Segment:
             self.outgoing[peer].known = self.known_layouts[peer].ctypes.data
         host.outgoing, host.incoming = map(ctypes.addressof, (self.outgoing, self.incoming))
         self._describe_process()
+        ring.doorbell = self
 
     def bind(self, name: str) -> Any:
         """The compiled entry point `name`, for this segment."""
         return library.load().bind(name, words_of(self.host))
 
+    def pipes_of(self, rank: int) -> int:
+        """The address of the room for pipes in the part of `rank`, a number on this host."""
+        return self._mapping.address + rank * self.geometry.rank_bytes + self.geometry.pipes
+
+    def bell_of(self, rank: int) -> int:
+        """The word with which compiled code's `wake_at` wakes `rank`."""
+        return self.host.bell + rank % 32
+
+    def arm(self) -> int:
+        return int(self.bind("arm_bell")())
+
+    def sleep(self, ticket: int, seconds: float) -> None:
+        if self.host.closed:
+            time.sleep(seconds)
+        else:
+            self.bind("await_bell")(ticket, time.monotonic_ns() + int(seconds * 1e9))
+
     def close(self) -> None:
         self.host.closed = 1
+        if self.group.ring.doorbell is self:
+            self.group.ring.doorbell = None
         # A call that is still under way keeps this object, and with it the mapping, until it ends.
         if not self.host.users:
             self._mapping.unmap()

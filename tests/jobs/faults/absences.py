@@ -149,11 +149,12 @@ def queued_calls_end_after_ctrl_c_has_ended_the_first(comm):
 
 
 @scenario
-def a_close_that_was_refused_can_be_repeated(comm):
-    with raises(MpicollError, "cannot be closed"):
-        comm.enqueue(comm.close).wait()
-    still_works(mpicoll.get_comm(comm.ring_id))
-    comm.close()
+def queued_work_closes_its_own_ring_behind_the_calls_made_so_far(comm):
+    queued = threading.Event()
+    comm.enqueue(lambda: (queued.wait(), comm.close()))
+    later = comm.allreduce(SMALL + comm.rank, async_op=True)
+    queued.set()
+    assert np.array_equal(later.wait(), 3 * SMALL + 3)
     with raises(MpicollError, "is closed"):
         comm.barrier()
 
@@ -196,15 +197,17 @@ def ranks_wait_on_different_rings(comm):
 def a_long_wait_is_reported_once_and_goes_on(comm):
     for name in ("barrier", "async recv"):
         lines = []
-        with patch.multiple(watchdog, REPORT_AFTER=0.1, say=lines.append):
+        with patch.multiple(watchdog, REPORT_AFTER=0.3, say=lines.append):
             meet_outside_mpicoll()
             if comm.rank == CULPRIT:
-                time.sleep(1.5)
+                time.sleep(1.8)
                 comm.barrier() if name == "barrier" else [comm.send(1, r) for r in (0, 2)]
                 continue
             WAITS[name](comm)
-        assert len(lines) == 1 and BLAMED.search(lines[0]), lines
-        assert f"rank {comm.rank} on {comm.hosts[0]} has been in" in lines[0]
+        assert len(lines) == (comm.rank == 0), lines
+        for line in lines:
+            assert BLAMED.search(line) and f"rank 0 on {comm.hosts[0]} has been in" in line, line
+            assert "2 of the ring's 3 ranks are waiting" in line, line
 
 
 @scenario

@@ -8,7 +8,7 @@ import sys
 import traceback
 
 import mpicoll
-from tests.jobs.faults import absences, misuse, mpi_errors  # noqa: F401  They register scenarios.
+from tests.jobs.faults import absences, misuse, mpi_errors, reentry  # noqa: F401  They register.
 from tests.jobs.faults.scenarios import SCENARIOS
 from tests.jobs.faults.waits import (
     say,

@@ -6,7 +6,7 @@ next turn is due, and whether to poll until then or to sleep on the doorbell.
 
 from ....transport.state import ABANDONED, GATE, MAIL
 from ..records import NOBODY, Frame, Host
-from .doorbell import arm, sleep
+from .doorbell import arm, restore_thread, save_thread, sleep
 from .language import address_of, compiled, external, on_stack, view_as
 from .machine import fence, load, nanoseconds, relax, store, store_release
 from .python_api import call, call_with, decref, from_integer
@@ -17,8 +17,6 @@ _PATIENCE_NANOSECONDS = 1_000_000
 KEEP_GIL_BYTES = 32 << 10
 """Below this, a call that need not wait is over sooner than the GIL could change hands."""
 
-_save_thread = external("PyEval_SaveThread", 0)
-_restore_thread = external("PyEval_RestoreThread", 1)
 _yield_core = external("sched_yield", 0)
 new_frame = on_stack(Frame)
 as_frame = view_as(Frame)
@@ -27,13 +25,13 @@ as_frame = view_as(Frame)
 @compiled
 def release_gil(frame: Frame) -> None:
     if frame.thread == 0:
-        frame.thread = _save_thread()
+        frame.thread = save_thread()
 
 
 @compiled
 def hold_gil(frame: Frame) -> None:
     if frame.thread != 0:
-        _restore_thread(frame.thread)
+        restore_thread(frame.thread)
         frame.thread = 0
 
 
