@@ -170,8 +170,11 @@ def _await_others() -> None:
     backoff, check_at = Backoff(), _LEAVING_TIME
     while not ring.doomed and not all(_is_quiet(family) for family in tuple(ring.listening)):
         backoff.idle("exit")
-        if backoff.waited >= check_at:
-            check_at = backoff.waited + _LEAVING_TIME
+        waited = backoff.waited
+        for each in ring.listening_rings() if waited >= _LEAVING_TIME / 5 else ():
+            each.spread_farewells(is_last=waited >= check_at)
+        if waited >= check_at:
+            check_at = waited + _LEAVING_TIME
             for each in ring.listening_rings():
                 if dead := each.dead(each.others):
                     raise PeerError(f"{each.name(*dead)} died (its process is gone)")

@@ -4,6 +4,9 @@ In a small ring each rank tells all others. In a large one it tells its neighbou
 it has sent messages to, and any other rank that waits for it asks those neighbours. A rank that
 has left may stay outside mpicoll for hours, so no news that is waited for has to pass through it.
 The ranks then add up, through a tree, how many notices each is to get, which tells it the last.
+
+A process that ends can answer no more. So if the sum is slow to come, those that are ending pool
+what they know of who has left, and then tell the rest directly.
 """
 
 from collections import Counter
@@ -12,7 +15,8 @@ from typing import Any, NamedTuple
 
 from .topology import Topology
 
-_LEFT, _WATCH, _GATHER, _TOTALS = KINDS = ("left", "watch", "gather", "totals")
+KINDS = ("left", "watch", "gather", "totals", "rumour", "last word")
+_LEFT, _WATCH, _GATHER, _TOTALS, _RUMOUR, _LAST_WORD = KINDS
 
 
 class Farewell(NamedTuple):
@@ -45,6 +49,9 @@ class Farewells:
         self._has_reported = False
         self._expected: int | None = None
         self.heard = 0
+        self._rumoured = self._spread = 0
+        """A bit for each rank that is known to have left for good, and those passed on so far."""
+        self._has_said_last_word = False
 
     @property
     def are_complete(self) -> bool:
@@ -86,18 +93,41 @@ class Farewells:
                 self._owe(self._rank)  # Each answers once, if only when `rank` leaves at last.
                 self.tell([each], _WATCH, *wanted)
 
+    def spread(self, is_last: bool) -> None:
+        """For a rank that has left, and whose process is about to end."""
+        if not (self.topology.radix and self._has_left) or self._has_said_last_word:
+            return
+        known = self._rumoured | 1 << self._rank
+        neighbours = self.topology.neighbours(self._rank)
+        if is_last:
+            self._has_said_last_word = True
+            calls, sent, _, cause = self._known[self._rank]
+            for rank in set(range(self.topology.size)).difference(neighbours, sent):
+                if not known >> rank & 1:
+                    self._post(rank, _LAST_WORD, self._rank, calls, {}, False, cause)
+        elif known != self._spread:
+            self._spread = known
+            for rank in neighbours:
+                self._post(rank, _RUMOUR, known)
+
+    def is_staying(self, rank: int) -> bool:
+        return rank != self._rank and not self._rumoured >> rank & 1
+
     def hear(self, sender: int, kind: str, *content: Any) -> None:
         """Act on a notice of one of the KINDS."""
-        if kind == _LEFT:
+        if kind in (_LEFT, _LAST_WORD):
             leaver, calls, sent, receiving, cause = content
             # What is passed on may come after the leaver's own later word.
             if not receiving or leaver not in self.left:
                 self.left[leaver] = Farewell(calls, sent.get(self._rank, 0), receiving, cause)
+            self._rumoured |= (not receiving) << leaver
             if sender == leaver and self.topology.radix:
                 self._learn(leaver, content[1:])
         elif kind == _WATCH:
             self._watchers.setdefault(content[0], set()).add((sender, content[1]))
             self._answer_watchers(content[0])
+        elif kind == _RUMOUR:
+            self._rumoured |= content[0]
         elif kind == _GATHER:
             self._gathered[sender] = content[0]
             self._report()
@@ -107,7 +137,7 @@ class Farewells:
     @staticmethod
     def counts(kind: str) -> bool:
         """Whether a notice of `kind` adds to `heard`."""
-        return kind not in (_GATHER, _TOTALS)
+        return kind not in (_GATHER, _TOTALS, _RUMOUR, _LAST_WORD)
 
     def _owe(self, rank: int) -> None:
         self._owed[rank] = self._owed.get(rank, 0) + 1

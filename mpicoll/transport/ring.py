@@ -223,7 +223,11 @@ class Ring:
     @property
     def staying(self) -> list[int]:
         """The other ranks that may still use the ring."""
-        return [rank for rank in self.others if rank not in self.left or self.left[rank].receiving]
+        return [rank for rank in self.others if self._farewells.is_staying(rank)]
+
+    def spread_farewells(self, is_last: bool) -> None:
+        """Call again and again while the process is ending, the last time with `is_last`."""
+        self._locked(self._farewells.spread, is_last)
 
     def watch(self, rank: int) -> None:
         """See to it that `left` gets the next farewell of `rank`."""

@@ -22,6 +22,8 @@ _POLL_REST = 1e-3
 _SLEEP_SHARE = 32
 """A sleep lasts this fraction of the wait so far."""
 _LONGEST_SLEEP = 10e-3
+_FLUSH_AFTER = 0.02
+"""Should the awaited rank end the job, what this one has printed must be out by then."""
 _LIVENESS_PERIOD = 0.25
 _DEFERENCE = 10.0
 """How long a rank whose time is up leaves it to a lower one to find out who is missing."""
@@ -36,6 +38,7 @@ class Backoff:
     def __init__(self, ring: Ring | None = None) -> None:
         """With a `ring`, the wait is for its ranks, and ends as soon after their news as it can."""
         self.since = self._active = time.monotonic()
+        self._has_flushed = False
         self._doorbell = ring and ring.doorbell
         # Any other thread may share its core with the program's own work.
         is_main = threading.get_ident() == threading.main_thread().ident
@@ -43,6 +46,7 @@ class Backoff:
 
     def restart(self) -> None:
         self.since = self._active = time.monotonic()
+        self._has_flushed = False
 
     @property
     def waited(self) -> float:
@@ -70,14 +74,23 @@ class Backoff:
         began, sleeps, doorbell = time.monotonic(), self.may_sleep, self._doorbell
         ticket = doorbell.arm() if doorbell and sleeps else 0
         chore()
-        if (sleeps and drive_mpi()) | serve(activity):
-            self._active = began
-        elif not sleeps:
+        if self._serve(activity, began, sleeps):
+            return
+        if not sleeps:
             yield_core()
         elif doorbell:
             doorbell.sleep(ticket, self._rest(began))
         else:
             time.sleep(self._rest(began))
+
+    def _serve(self, activity: object, began: float, may_rest: bool) -> bool:
+        """Whether anything moved."""
+        if not self._has_flushed and began - self.since >= _FLUSH_AFTER:
+            self._has_flushed = True
+            watchdog.flush_output()
+        if moved := (may_rest and drive_mpi()) | serve(activity):
+            self._active = began
+        return moved
 
     def _rest(self, began: float) -> float:
         """How long to rest after a fruitless turn that started at `began`."""
@@ -126,8 +139,7 @@ class Wait(Backoff):
         """`linger`, for compiled code, which rests by itself. Returns for how many seconds."""
         began = time.monotonic()
         try:
-            if serve(self) | drive_mpi():
-                self._active = began
+            self._serve(self, began, True)
         except BaseException as error:
             self.ring.give_up(error)
         self.check()

@@ -1,16 +1,33 @@
-"""How a segment is divided. Each rank has one part: control words, boards, lanes, then pipes."""
+"""How a segment is divided. Each rank has one part: flags, notes, boards, lanes, then pipes.
+
+Only the first page is committed at the start, by its owner, which puts it on that rank's NUMA
+node. Words with different writers lie at least HEADER_BYTES apart.
+"""
 
 import mmap
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .records import HEADER_BYTES, LINE
+from .records import HEADER_BYTES, HEADER_PLACES, LINE, TILE_BYTES
 
 MOST_RANKS = 1024
+DESERTER, BELL = 0, LINE
+"""Like those below, offsets in a part. These two, which are seldom written, are rank 0's only."""
+HEADERS = HEADER_BYTES
+PROGRESS = HEADERS + 2 * HEADER_PLACES * HEADER_BYTES
+REPORT = PROGRESS + HEADER_BYTES
+VERDICT = REPORT + HEADER_BYTES + 2 * TILE_BYTES
+BOARDS = VERDICT + HEADER_BYTES + TILE_BYTES
+
 _SHARED_OUT_BYTES = 2 << 20
 """For all of a rank's lanes, and again for all of its pipes."""
 _SMALLEST_SHARE = 4 << 10
 _LANE_BYTES = 256 << 10
+_SHORT_LANE_BYTES = 32 << 10
+_MOST_RANKS_WITH_SHORT_LANES = 256
+"""Beyond that, lanes shrink further to keep a rank's part within 16 MiB."""
+_SLOT_BYTES = 128 << 10
+_MOST_SLOTS = 16
 _PIPE_BYTES = 512 << 10
 
 
@@ -18,12 +35,14 @@ class Geometry(NamedTuple):
     board_bytes: int
     lane_bytes: int
     lane_stride: int
+    slot_bytes: int
+    slots: int
+    """A broadcast takes the root's boards and lanes for a circle of so many slots."""
     cells: int
     pipe_bytes: int
     pipe_stride: int
-    boards: int
-    """Like `lanes` and `pipes`, an offset in the part."""
     lanes: int
+    """Like `pipes`, an offset in the part."""
     pipes: int
     rank_bytes: int
 
@@ -32,24 +51,35 @@ def lay_out(size: int, chunk: Callable[[int], int]) -> Geometry:
     peers = size - 1
     share = max(_power_of_two(_SHARED_OUT_BYTES // max(peers, 1)), _SMALLEST_SHARE)
     board_bytes = chunk(_LANE_BYTES) if size > 2 else 0
-    lane_bytes = chunk(min(share, _LANE_BYTES))
+    shortest = _SHORT_LANE_BYTES if size <= _MOST_RANKS_WITH_SHORT_LANES else 0
+    lane_bytes = chunk(min(max(share, shortest), _LANE_BYTES))
     # The padding keeps the lanes' first lines from competing for one set of the cache.
-    lane_stride = lane_bytes + HEADER_BYTES
+    lane_stride = _round_up(lane_bytes, HEADER_BYTES) + HEADER_BYTES
     pipe_bytes = _power_of_two(min(share, _PIPE_BYTES, 4 * chunk(_PIPE_BYTES)))
     cells = min(max(pipe_bytes // (8 * LINE), 8), 256)
     pipe_stride = HEADER_BYTES + cells * LINE + pipe_bytes
-    # Only the first part's control words are used: the deserter's rank, and two headers a rank.
-    boards = (1 + 2 * size) * HEADER_BYTES
-    lanes = boards + 2 * board_bytes
+    lanes = BOARDS + 2 * board_bytes
     pipes = lanes + peers * lane_stride
+    slot_bytes = chunk(_SLOT_BYTES)
+    slots = min((pipes - BOARDS) // slot_bytes, _MOST_SLOTS)
     return Geometry(
-        *(board_bytes, lane_bytes, lane_stride, cells, pipe_bytes, pipe_stride),
-        *(boards, lanes, pipes, whole_pages(pipes + peers * pipe_stride)),
+        *(board_bytes, lane_bytes, lane_stride, slot_bytes, slots),
+        *(cells, pipe_bytes, pipe_stride),
+        *(lanes, pipes, whole_pages(pipes + peers * pipe_stride)),
     )
 
 
+def header_offset(rank: int, step: int) -> int:
+    """Where in its part `rank` raises its flag for `step`."""
+    return HEADERS + (2 * (rank % HEADER_PLACES) + step % 2) * HEADER_BYTES
+
+
 def whole_pages(nbytes: int) -> int:
-    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    return _round_up(nbytes, mmap.PAGESIZE)
+
+
+def _round_up(nbytes: int, unit: int) -> int:
+    return -(-nbytes // unit) * unit
 
 
 def _power_of_two(most: int) -> int:

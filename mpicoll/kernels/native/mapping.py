@@ -5,7 +5,8 @@ import mmap
 import os
 import secrets
 import weakref
-from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.mremap.argtypes = (ctypes.c_void_p, *[ctypes.c_size_t] * 2, ctypes.c_int, ctypes.c_void_p)
 _MFD_CLOEXEC = 1
+_STRICT_ACCOUNTING = "2"
 _MAP_NORESERVE = 0x4000
 _MREMAP_TO_FIXED = 3
 
@@ -39,7 +41,9 @@ def _last_error() -> OSError:
 class Mapping:
     """One part for each rank, unmapped by `unmap` or with the last array that views it."""
 
-    def __init__(self, descriptor: int, nbytes: int, name: int, own: range) -> None:
+    def __init__(
+        self, descriptor: int, nbytes: int, name: int, own: range, is_dense: bool = True
+    ) -> None:
         """`own` is this rank's part. A `descriptor` of -1 gives private memory."""
         access = mmap.PROT_READ | mmap.PROT_WRITE
         private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
@@ -49,7 +53,9 @@ class Mapping:
             raise _last_error()
         self.unmap = weakref.finalize(self, _libc.munmap, self.address, nbytes)
         self.unmap.atexit = False
-        _libc.madvise(self.address, nbytes, mmap.MADV_HUGEPAGE)
+        _libc.madvise(
+            self.address, nbytes, mmap.MADV_HUGEPAGE if is_dense else mmap.MADV_NOHUGEPAGE
+        )
         self.nbytes = nbytes
         self.own = own
         self.name = name
@@ -80,37 +86,57 @@ class Mapping:
         _libc.mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(self.nbytes), 0)
 
 
-def share(group: RingGroup, part_bytes: int) -> Mapping:
-    """Map zeroed memory on all ranks, or raise UnavailableError on all. Collective."""
-    nbytes = part_bytes * group.size
-    with ExitStack() as opened:
+def share(group: RingGroup, part_bytes: int, *, is_sparse: bool = False) -> Mapping:
+    """Map zeroed memory on all ranks, or raise UnavailableError on all. Collective.
 
-        def kept(descriptor: int) -> int:
-            opened.callback(os.close, descriptor)
-            return descriptor
+    If it `is_sparse`, all but the first page of each part is committed only once it is touched.
+    """
+    nbytes, descriptor = part_bytes * group.size, -1
+    own = range(group.rank * part_bytes, (group.rank + 1) * part_bytes)
 
-        def create() -> tuple[str, int, int] | None:
-            if group.rank:
-                return None
+    def create() -> tuple[str, int, int] | str:
+        nonlocal descriptor
+        try:
             if nbytes > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
-                raise UnavailableError(f"{nbytes} bytes are more than the host has")
-            descriptor = kept(memory_file("mpicoll"))
+                return f"{nbytes} bytes are more than the host has"
+            descriptor = memory_file("mpicoll")
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, nbytes)
-            path = f"/proc/{os.getpid()}/fd/{descriptor}"
-            return path, os.fstat(descriptor).st_ino, secrets.randbits(62) + 1
+        except OSError as error:
+            return repr(error)
+        path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        return path, os.fstat(descriptor).st_ino, secrets.randbits(62) + 1
 
-        def attach() -> Mapping:
+    def attach() -> Mapping:
+        nonlocal descriptor
+        if group.rank:
             ring = group.ring
             first = ring.family.processes[ring.members[group.ranks[0]].rank]
             if not first.is_visible() or os.stat(path).st_ino != inode:
                 raise UnavailableError("the ranks are in different process namespaces")
-            descriptor = kept(os.open(path, os.O_RDWR))
-            # Reserved now, a lack of memory is an error and not a later SIGBUS. Each rank
-            # reserves its own part, which puts it on that rank's NUMA node.
-            own = range(group.rank * part_bytes, (group.rank + 1) * part_bytes)
-            os.posix_fallocate(descriptor, own.start, part_bytes)
-            return Mapping(descriptor, nbytes, name, own)
+            descriptor = os.open(path, os.O_RDWR)
+        # Reserved now, a lack of memory is an error and not a later SIGBUS. Each rank reserves
+        # its own part, which puts it on that rank's NUMA node.
+        is_lazy = is_sparse and _overcommits()
+        os.posix_fallocate(descriptor, own.start, mmap.PAGESIZE if is_lazy else part_bytes)
+        return Mapping(descriptor, nbytes, name, own, not is_lazy)
 
-        path, inode, name = group.allgather_object(together(group, create))[0]
+    try:
+        created = group.allgather_object(None if group.rank else create())[0]
+        if isinstance(created, str):
+            where = f" ({group.ring.name(group.ranks[0])})" * (group.size > 1)
+            raise UnavailableError(created + where)
+        path, inode, name = created
         return together(group, attach)
+    finally:
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+@cache
+def _overcommits() -> bool:
+    """Whether shared pages can be left to their first touch as safely as any others."""
+    try:
+        return Path("/proc/sys/vm/overcommit_memory").read_text().strip() != _STRICT_ACCOUNTING
+    except OSError:
+        return False

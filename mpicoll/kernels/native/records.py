@@ -11,7 +11,11 @@ WORD = 8
 LINE = 64
 HEADER_BYTES = 2 * LINE
 """Processors fetch cache lines in pairs, so headers with different writers keep this far apart."""
-HEADER_PAYLOAD = LINE - 2 * WORD
+HEADER_PLACES = 8
+"""Ranks keep their headers at so many offsets, lest all compete for one set of the cache."""
+NOTE_BYTES = 2 * WORD
+"""A flag and a signature, which the data in a header, a report or a verdict follows."""
+HEADER_PAYLOAD = LINE - NOTE_BYTES
 CELL_PAYLOAD = LINE - 4 * WORD
 TABLE_SLOTS = 4096
 KNOWN_LAYOUTS = 64
@@ -20,6 +24,8 @@ TILE_BYTES = 4096
 """A reduction of many ranks goes a tile at a time, so that its partial results stay in cache."""
 NOBODY = -1
 
+AGREED, DISAGREED, RAISED = range(3)
+"""How a meeting ends."""
 HEADER, BOARD, LANE = range(3)
 """Where a step's data lies: beside the ready flag, where all read it, or where one peer does."""
 STAGED, STREAMED, PULLED = range(3)
@@ -57,12 +63,23 @@ class Host(ctypes.Structure):
     bell: int
     """The two shared words of compiled.doorbell."""
     headers: int
+    radix: int
+    """Of the tree through which the ranks meet, or 0 if each polls all others."""
+    parent: int
+    children: int
+    child_count: int
+    reports: int
+    verdicts: int
+    progress: int
+    """A shared word for each rank: how many slots of broadcasts it has filled or emptied."""
+    slots: int
+    slot_bytes: int
     boards: int
     board_bytes: int
     lanes: int
     lane_stride: int
     rank_bytes: int
-    """From one rank's boards, lanes and pipes to the next one's."""
+    """From one rank's shared words, boards, lanes and pipes to the next one's."""
     sources: int
     """Room for one address for each rank."""
     parts: int

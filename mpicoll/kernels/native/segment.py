@@ -11,11 +11,12 @@ from ...errors import PeerError, UnavailableError
 from ...transport.group import RingGroup
 from ...transport.mailbox import Pending
 from ...transport.shortcuts import MISS, SENT
+from ...transport.topology import Topology
 from ...transport.waiting import MessageWait, Wait
+from . import geometry as layout
 from . import library, mapping, regions
 from .geometry import MOST_RANKS, lay_out
 from .records import (
-    HEADER_BYTES,
     KNOWN_LAYOUTS,
     LINE,
     NOBODY,
@@ -41,6 +42,11 @@ def words_of(record: ctypes.Structure | ctypes.Array[Any]) -> np.ndarray:
     return np.frombuffer(memoryview(record).cast("B"), np.int64)
 
 
+def meeting_tree(size: int, forced_radix: int | None, is_crowded: bool) -> Topology:
+    """Ranks that share cores meet directly: a tree's leaders would each need a turn on one."""
+    return Topology(size, 0) if is_crowded and not forced_radix else Topology.of(size, forced_radix)
+
+
 class Segment:
     """Making it is collective."""
 
@@ -51,12 +57,15 @@ class Segment:
             raise UnavailableError(f"it serves at most {MOST_RANKS} ranks on a host, not {size}")
         chunk = ring.settings.chunk
         self.geometry = geometry = lay_out(size, chunk)
-        self._mapping = mapping.share(group, geometry.rank_bytes)
+        self._mapping = mapping.share(group, geometry.rank_bytes, is_sparse=True)
         base = self._mapping.address
         self.host = host = Host(rank=rank, size=size, step=1, can_pull=1, ring_size=ring.size)
         host.spins = 0 if ring.family.crowded else _SPINS
-        host.deserter, host.bell, host.headers = base, base + LINE, base + HEADER_BYTES
-        host.boards, host.board_bytes = base + geometry.boards, geometry.board_bytes
+        host.deserter, host.bell = base + layout.DESERTER, base + layout.BELL
+        host.headers, host.progress = base + layout.HEADERS, base + layout.PROGRESS
+        host.reports, host.verdicts = base + layout.REPORT, base + layout.VERDICT
+        host.boards, host.board_bytes = base + layout.BOARDS, geometry.board_bytes
+        host.slots, host.slot_bytes = geometry.slots, geometry.slot_bytes
         host.lanes, host.lane_stride = base + geometry.lanes, geometry.lane_stride
         host.cells, host.pipe_bytes = geometry.cells, geometry.pipe_bytes
         host.rank_bytes = geometry.rank_bytes
@@ -75,6 +84,11 @@ class Segment:
             self.outgoing[peer].known = self.known_layouts[peer].ctypes.data
         host.outgoing, host.incoming = map(ctypes.addressof, (self.outgoing, self.incoming))
         self._describe_process()
+        tree = meeting_tree(size, ring.settings.radix, ring.family.crowded)
+        if tree.radix:
+            children = np.array(tree.children(rank), np.int64)
+            host.radix, host.parent = tree.radix, tree.parent(rank) or 0
+            host.children, host.child_count = self._keep(children), len(children)
         ring.doorbell = self
 
     def bind(self, name: str) -> Any:
@@ -133,10 +147,13 @@ class Segment:
         return int(array.ctypes.data)
 
     def _missing(self) -> Sequence[int]:
-        step, words = self.host.step, self._mapping.view().view(np.int64)
-        stride = HEADER_BYTES // WORD
-        flags = words[(1 + step % 2) * stride :: 2 * stride][: self.group.size].tolist()
-        return [rank for rank, flag in zip(self.group.ranks, flags, strict=True) if flag != step]
+        step, ranks = self.host.step, self.group.ranks
+        parts = self._mapping.view().view(np.int64).reshape(len(ranks), -1)
+        flags = (parts[i, layout.header_offset(i, step) // WORD] for i in range(len(ranks)))
+        late = [rank for rank, flag in zip(ranks, flags, strict=True) if flag < step]
+        # With all flags up, a leader in the tree has stopped. With its own not, this rank is
+        # between two meetings.
+        return late if late and self.group.ring.rank not in late else self.group.ring.others
 
     def _begin_wait(self, address: int) -> Callable[[], None]:
         """What compiled code is to call between polls, in the wait that a `Frame` describes."""

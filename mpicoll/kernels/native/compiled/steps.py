@@ -7,13 +7,26 @@ read, which is already in its cache.
 
 import ctypes
 
-from ..records import BOARD, HEADER, HEADER_BYTES, WORD, Frame, Host, Part, Plan
+from ..records import (
+    AGREED,
+    BOARD,
+    DISAGREED,
+    HEADER,
+    HEADER_BYTES,
+    HEADER_PLACES,
+    NOTE_BYTES,
+    RAISED,
+    Frame,
+    Host,
+    Part,
+    Plan,
+)
 from .doorbell import wake_all
 from .language import compiled, view_as
 from .machine import load, load_acquire, store, store_release
+from .tree import ask_parent, hand_down, hear_children
 from .waiting import end_wait, linger, pause_briefly
 
-AGREED, DISAGREED, RAISED = range(3)
 _SIGNATURE = 1
 PART_BYTES = ctypes.sizeof(Part)
 
@@ -23,13 +36,14 @@ as_part = view_as(Part)
 
 @compiled
 def _header(host: Host, rank: int, step: int) -> int:
-    return host.headers + (2 * rank + (step & 1)) * HEADER_BYTES
+    place = 2 * (rank & (HEADER_PLACES - 1)) + (step & 1)
+    return host.headers + rank * host.rank_bytes + place * HEADER_BYTES
 
 
 @compiled
 def _place(host: Host, via: int, sender: int, receiver: int, step: int) -> int:
     if via == HEADER:
-        return _header(host, sender, step) + 2 * WORD
+        return _header(host, sender, step) + NOTE_BYTES
     if via == BOARD:
         return host.boards + sender * host.rank_bytes + (step & 1) * host.board_bytes
     owner, other = (sender, receiver) if step & 1 else (receiver, sender)
@@ -65,6 +79,9 @@ def raise_flag(host: Host, signature: int) -> None:
 @compiled
 def await_flags(host: Host, frame: Frame, signature: int) -> int:
     """End the step. The outcome is the same on each rank, unless it is RAISED."""
+    if host.radix:
+        subtree = hear_children(host, frame, signature)
+        return hand_down(host, ask_parent(host, frame, signature, subtree))
     step, outcome = host.step, AGREED
     for distance in range(1, host.size):
         theirs = _header(host, neighbour(host, distance), step)

@@ -8,7 +8,7 @@ from ....transport.state import ABANDONED, GATE, MAIL
 from ..records import NOBODY, Frame, Host
 from .doorbell import arm, restore_thread, save_thread, sleep
 from .language import address_of, compiled, external, on_stack, view_as
-from .machine import fence, load, nanoseconds, relax, store, store_release
+from .machine import fence, load, load_acquire, nanoseconds, relax, store, store_release
 from .python_api import call, call_with, decref, from_integer
 
 _SPIN_NANOSECONDS = 6_000
@@ -116,6 +116,16 @@ def end_wait(frame: Frame) -> None:
         decref(frame.linger)
         frame.linger = 0
         release_gil(frame)
+
+
+@compiled
+def await_count(host: Host, frame: Frame, word: int, least: int) -> bool:
+    """Wait until the shared `word` has reached `least`. False, with the GIL held, on an error."""
+    while load_acquire(word) < least:
+        if not (pause_briefly(host, frame) or linger(host, frame)):
+            return False
+    end_wait(frame)
+    return True
 
 
 @compiled
