@@ -3,14 +3,12 @@
 mpiexec -n 2 python benchmarks/operators.py
 """
 
-import statistics
-import timeit
-
 import click
 import numpy as np
 
 import mpicoll
 from mpicoll import ops
+from mpicoll.commands.timing import Contender, Schedule, race
 
 SOFTMAX = "ops.c_softmax_with_cross_entropy"
 SEND, RECV = "comm.send(x, after)", "comm.recv(before)"
@@ -59,17 +57,9 @@ WRAPPERS = {
 
 
 def seconds(comm, statements, names, calls, rounds):
-    """Each statement's median time, in interleaved rounds that count the slowest rank."""
-    timers = [
-        timeit.Timer(each, globals={"ops": ops, "comm": comm, **names}) for each in statements
-    ]
-    samples = []
-    for _ in range(rounds + 1):
-        samples.append([])
-        for timer in timers:
-            comm.barrier()
-            samples[-1].append(comm.allreduce(timer.timeit(calls) / calls, "max"))
-    return [statistics.median(column[1:]) for column in zip(*samples, strict=True)]
+    """Each statement's median time."""
+    contenders = [Contender(each, {"ops": ops, "comm": comm, **names}) for each in statements]
+    return race(comm, contenders, Schedule(rounds, calls=calls, warmup=calls))
 
 
 def overheads(comm, calls, rounds):

@@ -1,7 +1,7 @@
 """Which cases the suite runs."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
@@ -11,6 +11,7 @@ from typing import Any
 from ..dtypes import REDUCTIONS
 from .cases import CALLS, DTYPES, MANY, Case
 from .layouts import LAYOUTS
+from .spellings import canonical_pattern
 
 _OUTS = ("given", "new", "in-place", "overlapping")
 _MODES = ("once", "repeated", "async")
@@ -42,7 +43,7 @@ def select(
     ops: Sequence[str] = (),
 ) -> list[Case]:
     """The cases that pass every filter given. A whole id finds its case without `full` too."""
-    patterns = [pattern.strip().lower() for pattern in patterns]
+    patterns = list(map(canonical_pattern, patterns))
     chosen = {c.id: c for c in catalogue(full) if not patterns or matches(c.id, patterns)}
     if missing := {pattern for pattern in patterns if "*" not in pattern} - chosen.keys():
         chosen |= {case.id: case for case in catalogue(True) if case.id in missing}
@@ -53,6 +54,19 @@ def select(
         and (not dtypes or (case.dtype in dtypes and case.call != "barrier"))
         and (not ops or (case.op in ops and case.collective.reduces))
     ]
+
+
+def unmatched(cases: Sequence[Case], *filters: Sequence[str]) -> tuple[str, ...]:
+    """Those values of `select`'s filters that none of `cases` has, each with its option."""
+    typed = [case for case in cases if case.call != "barrier"]
+    tests: dict[str, Callable[[str], bool]] = {
+        "--case": lambda value: any(matches(c.id, [canonical_pattern(value)]) for c in cases),
+        "--call": lambda value: any(case.call == value for case in cases),
+        "--dtype": lambda value: any(case.dtype == value for case in typed),
+        "--op": lambda value: any(c.op == value and c.collective.reduces for c in typed),
+    }
+    given = zip(tests.items(), filters, strict=False)
+    return tuple(f"{name} {v}" for (name, test), values in given for v in values if not test(v))
 
 
 def matches(case_id: str, patterns: Iterable[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from xml.etree import ElementTree
 import click
 
 from .._version import __version__
-from . import text
+from . import known, text
 from .results import Report, Result
 
 SCHEMA_VERSION = 1
@@ -26,6 +27,8 @@ class Outputs:
     """With "cut-short", only the failure that ended the job, for a run that pytest reports."""
     json_file: Path | None = None
     junit_file: Path | None = None
+    unmatched: tuple[str, ...] = ()
+    """The filters that selected no case."""
 
     def prepare(self) -> None:
         """Raise OSError now if a file cannot be written later."""
@@ -35,18 +38,22 @@ class Outputs:
 
     def publish(self, report: Report) -> None:
         """Write the files first: the job may be about to end."""
+        unmatched = [
+            *self.unmatched,
+            *map("known failure {}".format, known.unmatched(report.known)),
+        ]
         if self.json_file is not None:
-            self.json_file.write_text(as_json(report) + "\n", encoding="utf-8")
+            self.json_file.write_text(as_json(report, unmatched) + "\n", encoding="utf-8")
         if self.junit_file is not None:
             self.junit_file.write_bytes(as_junit(report))
         if self.printed != "cut-short":
-            click.echo(as_json(report) if self.printed == "json" else text.describe(report))
+            click.echo((as_json if self.printed == "json" else text.describe)(report, unmatched))
         elif report.stopped:
             last = report.results[-1]
             click.echo(f"\nFAILED {last.name}\n{text.failure(report, last, '  ')}", err=True)
 
 
-def as_json(report: Report) -> str:
+def as_json(report: Report, unmatched: Sequence[str] = ()) -> str:
     """The report as JSON."""
     document = {
         "schema_version": SCHEMA_VERSION,
@@ -56,6 +63,7 @@ def as_json(report: Report) -> str:
         **{name: getattr(report, name) for name in ("ranks", "mpi", "ok", "stopped")},
         "counts": {**report.counts, "not-run": report.not_run},
         "outdated_known_failures": report.outdated(),
+        "unmatched": unmatched,
         "cases": [_record(report, result) for result in report.results],
     }
     return json.dumps(document, indent=2)

@@ -1,12 +1,12 @@
 """A run as people read it: the progress bar, the support matrix and the failures."""
 
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
 from .cases import CALLS, DTYPES
 from .results import Report, Result
+from .spellings import SHORT_DTYPES
 
 _MOST_FAILURES = 10
 _MOST_FAULTS = 3
@@ -25,7 +25,6 @@ _MARKS = {
 _LEGEND = (
     "passed: n native, w widened, s staged; F failed, k known failure, - unsupported, ? skipped"
 )
-_SHORT_NAMES = {"datetime64": "time", "record": "rec", "bfloat16": "bf16"}
 
 
 class ProgressBar:
@@ -58,8 +57,8 @@ def format_table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
 
 
-def describe(report: Report) -> str:
-    """The whole report."""
+def describe(report: Report, unmatched: Sequence[str] = ()) -> str:
+    """The whole report, which names the filters and patterns that are `unmatched`."""
     failed = [result for result in report.results if result.status == "failed"]
     # The last failure is the one that stopped the run, if any did.
     shown = failed[:-1][: _MOST_FAILURES - 1] + failed[-1:]
@@ -67,13 +66,9 @@ def describe(report: Report) -> str:
     parts += [f"FAILED {result.name}\n{failure(report, result, '  ')}" for result in shown]
     if len(failed) > len(shown):
         parts.append(f"{len(failed) - len(shown)} more failed; --json and --junit list them all")
-    parts.append(
-        "\n".join(
-            f"{pattern} is listed as a known failure, but its cases passed"
-            for pattern in report.outdated()
-        )
-    )
-    return "\n\n".join(filter(None, [*parts, _summary(report)]))
+    notes = [f"{p} is listed as a known failure, but its cases passed" for p in report.outdated()]
+    notes += [f"{each} matches no case" for each in unmatched]
+    return "\n\n".join(filter(None, [*parts, "\n".join(notes), _summary(report)]))
 
 
 def failure(report: Report, result: Result, indent: str = "") -> str:
@@ -105,7 +100,7 @@ def _matrix(report: Report) -> str:
         return ""
     calls = [call for call in CALLS if any(call == each for each, _ in cells)]
     dtypes = [dtype for dtype in DTYPES if any(dtype == each for _, each in cells)]
-    rows = [["", *(_SHORT_NAMES.get(d, re.sub(r"(?<=.)\D+(?=\d)", "", d)) for d in dtypes)]]
+    rows = [["", *map(SHORT_DTYPES.__getitem__, dtypes)]]
     for call in calls:
         found = [cells.get((call, dtype), set()) for dtype in dtypes]
         rows.append([call, *("".join(_MARKS[how] for how in _MARKS if how in f) for f in found)])

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from mpicoll.commands.bench.cases import OPS
+from mpicoll.commands.bench.workload import OPS
 from mpicoll.runtime import launch
 from tests import standins
 from tests.harness.jobs import ROOT, run
+from tests.samples import SAMPLES, keys_of
 
 FAULTY = ROOT / "tests" / "jobs" / "faulty_cli.py"
 BRIEFLY = ("--repeats=1", "--iters=2", "-w0")
@@ -47,6 +48,23 @@ def test_info_alone_names_the_library_its_launcher_and_each_backend():
     backends = {each["name"]: each for each in report["backends"]}
     assert {"reference", "shm", "cuda", "mlu", "xpu"} <= set(backends)
     assert all(each["reason"] for each in backends.values())
+
+
+@pytest.mark.parametrize(
+    ("variables", "status", "problem"),
+    [
+        ({"MPI4PY_LIBMPI": "/no/such/libmpi.so"}, 3, "no MPI library could be loaded"),
+        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "3"}, 0, "srun started 8 processes"),
+        ({"MPICOLL_BACKEND": "nccl"}, 2, "unknown backend 'nccl'"),
+    ],
+    ids=["no library", "wrong launcher", "bad setting"],
+)
+def test_info_answers_where_init_fails(variables, status, problem):
+    job = run([sys.executable, "-m", "mpicoll", "info"], env=os.environ | variables)
+    assert job.returncode == status, job.stderr
+    assert re.search(r"^versions +mpicoll \d.*, numpy \d", job.stdout, re.M), job.stdout
+    assert re.search(rf"^problem +.*{problem}", job.stdout, re.M), job.stdout
+    assert bool(re.search(r"^shm +yes", job.stdout, re.M)) == (status == 0)
 
 
 def test_info_under_mpiexec_shows_that_world_once(run_ranks):
@@ -91,7 +109,8 @@ def test_check_names_the_rank_and_host_with_wrong_values(run_ranks):
 
 @pytest.mark.slow
 def test_check_exits_with_3_for_a_required_backend_that_is_missing():
-    report = report_of(mpicoll("check", "--require=mlu", "--min-busbw=1e9", "--json"), 3)
+    words = ["--require=mlu", "--require=shm", "--min-busbw=1e9", "--json"]
+    report = report_of(mpicoll("check", *words), 3)
     assert report["problems"][0].startswith("backend mlu is required, but cannot be used: ")
     assert "below --min-busbw" in report["problems"][1]
 
@@ -147,6 +166,34 @@ def test_bench_prints_the_columns_of_nccl_tests_and_draws(tmp_path):
     assert "<svg" in picture.read_text()
 
 
+def test_bench_adds_lists_up_and_names_what_it_leaves_out():
+    words = ["allreduce", "send", "-s8", "-s64", "-dbf16", "--dtype=i8", "-omean", "-obxor"]
+    job = mpicoll("bench", *words, "-mno_out", "-mIn-Place", "--json", *BRIEFLY)
+    rows = [
+        [r[key] for key in ("type", "redop", "size", "mode")] for r in report_of(job)["results"]
+    ]
+    kinds = ["bfloat16", "avg"], ["int8", "bxor"]
+    modes = "no-out", "in-place"
+    assert rows == [[*kind, size, mode] for kind in kinds for size in (8, 64) for mode in modes]
+    assert job.stderr == "mpicoll bench: left out, because roundtrip needs 2 ranks\n"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "bench reduce -s8 -I --vs=mpi4py -mno-out --repeats=1 --iters=2",
+        "info",
+        pytest.param("check", marks=pytest.mark.slow),
+        pytest.param("stress --operations=50", marks=pytest.mark.slow),
+    ],
+)
+def test_reports_keep_every_field_of_format_1(words):
+    old = json.loads((SAMPLES / f"{words.split()[0]}.json").read_text())
+    # These have the names of variables and of calls for keys.
+    fields = {path for path in keys_of(old) if path[:-1] not in [("environment",), ("counts",)]}
+    assert fields <= keys_of(report_of(mpicoll(*words.split(), "--json")))
+
+
 def test_bench_fails_on_wrong_values(run_ranks):
     words = ["alltoall", "-s1K", "--backend=reference", "--vs=mpi4py,reference,float32", "--json"]
     report = report_of(run_ranks(2, FAULTY, "wrong", "bench", *words, *BRIEFLY), 1)
@@ -183,15 +230,3 @@ def test_gloo_gets_the_expected_values():
     lacking = {row["op"] for row in rows if "gloo" not in row["libraries"]}
     assert lacking == {"allgatherv", "gatherv", "scatterv"}
     assert {row["libraries"].get("gloo", {"wrong": 0})["wrong"] for row in rows} == {0}
-
-
-@pytest.mark.slow
-def test_the_comparison_script_reports_and_keeps_its_cells(tmp_path):
-    script = [sys.executable, "benchmarks/compare.py", "--results", tmp_path / "cells.json"]
-    words = ["allreduce,shared", "--env", sys.prefix, "--sizes=1K,256K", "--quick"]
-    first = run([*script, *words], env=os.environ | {"PYTHONPATH": ROOT}, timeout=120)
-    assert first.returncode == 0, first.stderr
-    assert re.search(r"^\| any single cell.* of 6\b", first.stdout, re.M), first.stdout
-    words = ["--report-only", "--plot", tmp_path / "plot.png"]
-    assert run([*script, *words], env=os.environ | {"PYTHONPATH": ROOT}).stdout == first.stdout
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

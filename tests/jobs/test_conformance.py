@@ -12,6 +12,7 @@ import pytest
 
 from tests.backends import installing
 from tests.harness.jobs import run
+from tests.samples import SAMPLES, keys_of
 
 INTEGER_SUMS = ("--case", "allreduce/int*/sum/531")  # int8, int16, int32, int64
 TRAP = "allreduce/int16/sum/531"
@@ -110,6 +111,22 @@ def test_known_failures(conformance, tmp_path):
     assert [case["status"] for case in cases] == ["known-failure", "skipped", "passed", "passed"]
     assert cases[0]["reason"] == "saturates"
     assert re.findall("(.*) is listed as a known failure", job.stdout) == ["*/int64/*"]
+
+
+def test_files_of_format_1_add_up_and_patterns_that_match_nothing_are_named(conformance, tmp_path):
+    (tmp_path / "more.txt").write_text("All_Reduce/i32/*\nalreduce/*\n*/layout=fortran/out=new/*\n")
+    words = ["--backend=saturation", "-n2", *INTEGER_SUMS, "--case=gathr/*", "--json-file=new.json"]
+    words += ["--known-failures", SAMPLES / "known-failures.txt", "--known-failures=more.txt"]
+    text = conformance(*words).stdout
+    unmatched = ["--case gathr/*", "known failure alreduce/*"]
+    assert re.findall("(.*) matches no case", text) == unmatched
+    new = json.loads((tmp_path / "new.json").read_text())
+    old = json.loads((SAMPLES / "conformance.json").read_text())
+    assert (new["unmatched"], new["schema_version"]) == (unmatched, old["schema_version"])
+    assert new["outdated_known_failures"] == [*old["outdated_known_failures"], "allreduce/int32/*"]
+    assert keys_of(old) <= keys_of(new)
+    for field in "id", "call", "dtype", "op", "status", "path", "reason":
+        assert [case[field] for case in new["cases"]] == [case[field] for case in old["cases"]]
 
 
 @pytest.mark.parametrize(

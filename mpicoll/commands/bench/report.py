@@ -7,35 +7,20 @@ from typing import Any
 import numpy as np
 
 from ...collectives import BARRIER
-from .suite import MEMCPY, OURS, Result
-from .timing import Timing
+from ..timing import Timing
+from .measuring import MEMCPY, OURS, Measurement
 
 Column = tuple[str, str, int]
 """Its title, unit and width."""
 
-_CASE: list[Column] = [
-    ("size", "(B)", 12),
-    ("count", "(elements)", 11),
-    ("type", "", 10),
-    ("redop", "", 6),
-    ("root", "", 5),
-]
-_OURS: list[Column] = [
-    ("time", "(us)", 10),
-    ("algbw", "(GB/s)", 7),
-    ("busbw", "(GB/s)", 7),
-    ("#wrong", "", 6),
-]
-_SPREAD: list[Column] = [
-    ("i_min", "(us)", 9),
-    ("i_max", "(us)", 9),
-    ("i_p99", "(us)", 9),
-    ("i_cv%", "", 6),
-]
+_CASE = [("size", "(B)", 12), ("count", "(elements)", 11), ("type", "", 10)]
+_CASE += [("redop", "", 6), ("root", "", 5)]
+_OURS = [("time", "(us)", 10), ("algbw", "(GB/s)", 7), ("busbw", "(GB/s)", 7), ("#wrong", "", 6)]
+_SPREAD = [("i_min", "(us)", 9), ("i_max", "(us)", 9), ("i_p99", "(us)", 9), ("i_cv%", "", 6)]
 _ABSENT = "N/A"
 
 
-class Table:
+class TimesTable:
     """Rows of one size each, with a group of columns for each mode."""
 
     def __init__(self, modes: Sequence[str], peers: Sequence[str], spread: bool, memcpy: bool):
@@ -52,7 +37,7 @@ class Table:
         lines = [" " * _width(_CASE) + groups, self._line(titles), self._line(units)]
         return "\n".join("#" + line[1:].rstrip() for line in lines)
 
-    def row(self, results: Sequence[Result]) -> str:
+    def row(self, results: Sequence[Measurement]) -> str:
         """The results of one size, one for each mode."""
         case, timings = results[0].case, results[0].timings
         root = -1 if not case.op.rooted else "all" if case.root is None else case.root
@@ -61,11 +46,9 @@ class Table:
         for result in results:
             cells += self._cells(result)
         cells += [_ABSENT] * (len(self._group) * (len(self._modes) - len(results)))
-        if self._memcpy:
-            cells.append(_micro(timings[MEMCPY].seconds) if MEMCPY in timings else _ABSENT)
-        return self._line(cells)
+        return self._line(cells + [_micro(timings.get(MEMCPY))] * self._memcpy)
 
-    def footer(self, results: Sequence[Result]) -> str:
+    def footer(self, results: Sequence[Measurement]) -> str:
         """The totals."""
         wrong = count_wrong(results)
         verdict = "not checked" if wrong is None else f"{wrong} {'FAILED' if wrong else 'OK'}"
@@ -79,17 +62,15 @@ class Table:
                 lines.append(f"{'Wrong in ' + peer:21}: {wrong} values")
         return "\n".join(f"# {line}" for line in lines)
 
-    def _cells(self, result: Result) -> list[object]:
+    def _cells(self, result: Measurement) -> list[object]:
         timing = result.timings[OURS]
-        cells: list[object] = [_micro(timing.seconds), f"{result.algbw():.2f}"]
+        cells: list[object] = [_micro(timing), f"{result.algbw():.2f}"]
         cells += [f"{result.busbw():.2f}", _ABSENT if timing.wrong is None else timing.wrong]
         if self._spread:
             cells += [f"{value:.2f}" for value in _spread(timing).values()]
         for peer in self._peers:
-            if peer in result.timings:
-                cells += [_micro(result.timings[peer].seconds), f"{result.speedup(peer):.2f}"]
-            else:
-                cells += [_ABSENT, _ABSENT]
+            cells.append(_micro(result.timings.get(peer)))
+            cells.append(f"{result.speedup(peer):.2f}" if peer in result.timings else _ABSENT)
         return cells
 
     def _line(self, cells: Sequence[object]) -> str:
@@ -97,13 +78,13 @@ class Table:
         return "".join(f" {cell!s:>{width}}" for cell, (_, _, width) in pairs)
 
 
-def count_wrong(results: Sequence[Result], name: str = OURS) -> int | None:
+def count_wrong(results: Sequence[Measurement], name: str = OURS) -> int | None:
     """The wrong values that library `name` gave, or None if they were not counted."""
     counts = [each.timings[name].wrong for each in results if name in each.timings]
     return None if None in counts else sum(filter(None, counts))
 
 
-def record(result: Result) -> dict[str, Any]:
+def record(result: Measurement) -> dict[str, Any]:
     """`result` as plain data. Times are in microseconds and bandwidths in GB/s."""
     case = result.case
     libraries = {
@@ -137,8 +118,8 @@ def _spread(timing: Timing) -> dict[str, float]:
     return {title: float(value) for (title, _, _), value in zip(_SPREAD, values, strict=True)}
 
 
-def _micro(seconds: float) -> str:
-    return f"{seconds * 1e6:.{2 if seconds < 1e-3 else 0}f}"
+def _micro(timing: Timing | None) -> str:
+    return f"{timing.seconds * 1e6:.{2 if timing.seconds < 1e-3 else 0}f}" if timing else _ABSENT
 
 
 def _width(columns: Sequence[Column]) -> int:

@@ -2,6 +2,7 @@
 
 import socket
 from datetime import timedelta
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,8 @@ import numpy as np
 from ... import dtypes
 from ...communicator import Communicator
 from ...errors import UnavailableError
-from .cases import IN_PLACE, MANY, NO_OUT, ROUNDTRIP, STRIDED
-from .entries import Entry, roundtrip
-from .workload import Workload
+from .calls import CheckedCall, roundtrip
+from .workload import IN_PLACE, MANY, NO_OUT, ROUNDTRIP, STRIDED, Workload
 
 _CALLS = {
     "allreduce": "dist.all_reduce(y, op)",
@@ -35,14 +35,10 @@ class Gloo:
     """A Gloo process group of the ranks of `comm`. Making it is collective."""
 
     def __init__(self, comm: Communicator) -> None:
-        try:
-            import torch.distributed
-        except ImportError:
-            found = False
-        else:
-            found = True
-        if not all(comm.allgather_object(found)):
+        if not all(comm.allgather_object(bool(find_spec("torch")))):
             raise UnavailableError("--vs gloo needs PyTorch on every rank: pip install torch")
+        import torch.distributed
+
         self._torch, self._dist = torch, torch.distributed
         # As torchrun does, or the ranks' threads would fight for the cores.
         torch.set_num_threads(1)
@@ -63,7 +59,7 @@ class Gloo:
         """Leave the process group."""
         self._dist.destroy_process_group()
 
-    def entry(self, workload: Workload) -> Entry | None:
+    def call(self, workload: Workload) -> CheckedCall | None:
         """The case on Gloo, or None if Gloo has no such call."""
         case, op = workload.case, workload.case.op
         to_self = case.ranks == 1 and op.name == "sendrecv"
@@ -71,7 +67,7 @@ class Gloo:
             return None
         x, y = self._tensor(workload.x), self._tensor(workload.y)
         reduction = {"prod": "product"}.get(case.reduction or "", case.reduction or "sum")
-        counts = case.blocks(workload.rank).tolist()
+        counts = case.blocks(workload.rank)
         names = {"dist": self._dist, "x": x, "y": y, "model": y, "counts": counts}
         names["op"] = getattr(self._dist.ReduceOp, reduction.upper())
         lines = ["y = model.new_empty(model.shape)"] * (case.mode == NO_OUT)
@@ -94,7 +90,8 @@ class Gloo:
         def read(result: Any) -> np.ndarray:
             return np.asarray(result.view(self._torch.uint8).numpy().view(case.dtype))
 
-        return Entry(workload, "\n".join(lines), names, read, (RuntimeError, ValueError, TypeError))
+        refusals = RuntimeError, ValueError, TypeError
+        return CheckedCall(workload, "\n".join(lines), names, read, refusals)
 
     def _tensor(self, array: np.ndarray) -> Any:
         if array.dtype == dtypes.BFLOAT16:

@@ -1,1 +1,1 @@
-"""`mpicoll check` and `mpicoll info`. Importing this package loads none of it."""
+"""`mpicoll check`: values on each backend, and the speed of each host and link."""

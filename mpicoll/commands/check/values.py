@@ -11,8 +11,8 @@ from ...communicator import Communicator
 from ...conformance import inputs, oracle
 from ...dtypes import BFLOAT16
 from ...kernels import registry
-from ..bench import entries
-from ..bench.cases import OPS, Case
+from ..bench import calls
+from ..bench.workload import OPS, Problem
 
 SAME_BITS = "same bits"
 """The row for sums whose rounding depends on their order."""
@@ -51,11 +51,9 @@ def check_backend(world: Communicator, comm: Communicator, name: str) -> Iterato
 
 
 def _count_wrong(comm: Communicator, op: Collective, size: int) -> int:
-    case = Case(op, _FLOAT32, "sum" if op.reduces else None, size, comm.size)
-    entry = entries.ours(comm, entries.workload_for(comm, case))
-    loop, last = entry.start(), comm.size - 1
-    # A call that has come twice takes the fast path the third time.
-    return sum(entry.call_once(loop, root)[1] for root in (0, last, last, last))
+    call = calls.ours(comm, Problem(op, _FLOAT32, "sum" if op.reduces else None, size, comm.size))
+    # A call that is repeated takes another route than the first.
+    return sum(map(call.try_once, [0, *[comm.size - 1] * 3]))
 
 
 def _leaves_early(world: Communicator, comm: Communicator) -> int:

@@ -1,1 +1,1 @@
-"""`mpicoll conformance`, and the supervision of its ranks."""
+"""`mpicoll conformance`."""

@@ -6,18 +6,8 @@ import click
 
 from ...settings import UNSET
 from ...world import init
-from ..commandline import (
-    ExitStatus,
-    RankCommand,
-    Sizes,
-    check_backend,
-    describe_world,
-    echo,
-    echo_json,
-    format_table,
-    host_memory,
-    json_option,
-)
+from .. import commandline as cli
+from ..commandline import ExitStatus, echo
 from .runner import Run
 
 _MOST_FAULTS_SHOWN = 5
@@ -25,34 +15,18 @@ _COPIES = 64
 """About how many arrays of the largest size a rank may hold, besides one for each rank."""
 
 
-@click.command("stress", cls=RankCommand)
-@click.option(
-    "--operations",
-    type=click.IntRange(1),
-    default=20_000,
-    show_default=True,
-    help="How many calls to make.",
-)
-@click.option(
-    "--seed", type=int, default=0, show_default=True, help="The same seed makes the same calls."
-)
-@click.option(
-    "-e",
-    "--maxbytes",
-    type=Sizes(),
-    default="8M",
-    show_default=True,
-    help="The size of the largest arrays.",
-)
-@click.option("--backend", callback=check_backend, help="The backend to use in place of auto.")
-@json_option
+@cli.rank_command("stress")
+@click.option("--operations", type=click.IntRange(1), default=20_000, help="How many calls.")
+@click.option("--seed", type=int, default=0, help="The same seed makes the same calls.")
+@click.option("-e", "--maxbytes", type=cli.Sizes(), default="8M", help="Of the largest arrays.")
+@cli.backend_option
+@cli.json_option
 def command(
     operations: int, seed: int, maxbytes: int, backend: str | None, as_json: bool
 ) -> ExitStatus:
     """Mix all calls, sizes and rings at random, and check every result."""
     world = init(backend=backend or UNSET)
-    if world.allreduce(maxbytes * (_COPIES + world.size) * world.local_size > host_memory(), "max"):
-        raise click.UsageError("--maxbytes is too large for the memory of a host")
+    cli.check_fits(world, maxbytes, _COPIES + world.size)
     faults: list[str] = []
     wrong = 0
 
@@ -67,7 +41,7 @@ def command(
     began = time.monotonic()
     run = Run(world, seed, maxbytes, on_fault)
     if not as_json:
-        echo(f"Seed {seed}, backend {world.backend}, {describe_world(world.hosts)}")
+        echo(f"Seed {seed}, backend {world.backend}, {cli.describe_world(world.hosts)}")
     run.perform(operations)
     wrong, seconds = world.allreduce(wrong), time.monotonic() - began
     shown = [fault for each in world.allgather_object(faults) for fault in each]
@@ -75,8 +49,8 @@ def command(
     if as_json:
         settings = {"seed": seed, "backend": world.backend, "ranks": world.size}
         results = {"operations": operations, "seconds": seconds, "wrong": wrong, "faults": shown}
-        echo_json({**settings, **results, "counts": counts})
+        cli.echo_json({**settings, **results, "counts": counts})
     else:
-        echo(format_table([("on rank 0", "count"), *counts.items()]))
+        echo(cli.format_table([("on rank 0", "count"), *counts.items()]))
         echo(f"{operations} operations in {seconds:.1f} s: {wrong or 'no'} wrong results")
     return ExitStatus.FAILED if wrong else ExitStatus.OK
