@@ -19,6 +19,7 @@ from operator import attrgetter
 from time import perf_counter
 
 import numpy as np
+import peer_kernels
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -29,7 +30,8 @@ from mpicoll.dtypes import BFLOAT16
 
 KIB, MIB = 1 << 10, 1 << 20
 TARGETS = {8: 20, KIB: 20, 16 * KIB: 20, 64 * KIB: 20, MIB: None, 64 * MIB: 3}
-DDP_TARGET, TENSOR_TARGET = 1.5, 3e-6
+DDP_TARGET, PEER_TARGET, MESSAGE_TARGET = 1.5, 2, 10
+TENSOR_TARGET, BACKEND_TARGET = 0.4e-6, 0.7e-6
 ROUND_SECONDS = 0.01
 
 
@@ -115,8 +117,87 @@ def others(world, groups):
         for label, call in cases.items():
             calls = [partial(call, group=each) for each in groups]
             rewrite = x.zero_ if nbytes >= 64 * KIB else None
-            yield versus(f"{label} {nbytes} B", race(world, calls, rewrite))
+            target = MESSAGE_TARGET if call is swap and nbytes == KIB else None
+            yield versus(f"{label} {nbytes} B", race(world, calls, rewrite), target)
     yield versus("barrier", race(world, [partial(dist.barrier, each) for each in groups]))
+
+
+class IdleGroup(dist.ProcessGroup):
+    """A call on it costs only what PyTorch itself does."""
+
+    def allreduce(self, tensors, opts):
+        pass
+
+    def broadcast(self, tensors, opts):
+        pass
+
+    def all_gather_single(self, output, input, opts):
+        pass
+
+    def reduce_scatter_single(self, output, input, opts):
+        pass
+
+    def barrier(self, opts):
+        pass
+
+
+def overhead(world, groups):
+    """What the backend adds to PyTorch's part of a call and the communicator's."""
+    idle, comm = IdleGroup(world.rank, world.size), groups[0].comm
+    part, whole = torch.zeros(16), torch.zeros(16 * world.size)
+    cases = {
+        "all_reduce": (partial(dist.all_reduce, part), partial(comm.allreduce, part, out=part)),
+        "broadcast": (
+            partial(dist.broadcast, part, group_src=0),
+            partial(comm.broadcast, part, out=part),
+        ),
+        "all_gather_single": (
+            partial(dist.all_gather_single, whole, part),
+            partial(comm.allgather, part, out=whole),
+        ),
+        "reduce_scatter_single": (
+            partial(dist.reduce_scatter_single, part, whole),
+            partial(comm.reduce_scatter, whole, out=part),
+        ),
+        "barrier": (dist.barrier, comm.barrier),
+    }
+    for label, (call, direct) in cases.items():
+        calls = [partial(call, group=groups[0]), partial(call, group=idle), direct, tuple]
+        total, theirs, ours, timer = race(world, calls)
+        total, theirs, ours = (total - timer) * 1e6, (theirs - timer) * 1e6, (ours - timer) * 1e6
+        added = total - theirs - ours
+        text = (
+            f"{label}: {total:.2f} µs, of which PyTorch {theirs:.2f}, the communicator {ours:.2f}"
+        )
+        text += f", the backend {added:.2f}  target {BACKEND_TARGET * 1e6:g} µs"
+        yield text, added <= BACKEND_TARGET * 1e6
+
+
+def peers(world, groups):
+    """An allreduce in place, beside the kernels of peer_kernels.py."""
+    if not (kernels := peer_kernels.load(world)):
+        yield "peers: neither DeepSpeed nor vLLM can run here; see peer_kernels.py", True
+        return
+    names = ["comm.allreduce", "dist.all_reduce", *kernels]
+    yield f"{'µs':24}{''.join(f'{name:>16}' for name in names)}   over the faster peer", True
+    gains = []
+    for dtype in (torch.float32, torch.bfloat16):
+        for nbytes in (64, 8 * KIB, 256 * KIB, 4 * MIB, 32 * MIB):
+            x = torch.zeros(nbytes // dtype.itemsize, dtype=dtype)
+            calls = [partial(world.allreduce, x, out=x), partial(dist.all_reduce, x)]
+            calls += [partial(kernel, x) for kernel in kernels.values()]
+            rewrite = partial(x.fill_, world.rank + 1)
+            for call in calls:
+                rewrite()
+                call()
+                assert x.eq(sum(range(world.size + 1))).all()
+            x.zero_()
+            seconds = race(world, calls, rewrite if nbytes >= 64 * KIB else None)
+            gains.append(min(seconds[2:]) / seconds[0])
+            times = "".join(f"{each * 1e6:16.1f}" for each in seconds)
+            yield f"{f'{str(dtype)[6:]} {nbytes} B':24}{times}{gains[-1]:8.2f}x", True
+    mean = statistics.geometric_mean(gains)
+    yield f"geometric mean {mean:.2f}x  target {PEER_TARGET}x", mean >= PEER_TARGET
 
 
 class NeuMF(nn.Module):
@@ -213,7 +294,8 @@ def other_frameworks(world, groups):
 
 
 def main():
-    parts = {part.__name__: part for part in (collectives, others, ddp, tensors, other_frameworks)}
+    every = collectives, others, overhead, peers, ddp, tensors, other_frameworks
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
     chosen = parser.parse_args().parts or list(parts)
