@@ -22,10 +22,11 @@ _BUILT_IN = {
     "shm": "mpicoll.kernels.shm:SharedMemory",
     "twolevel": "mpicoll.kernels.twolevel:TwoLevel",
     "cuda": "mpicoll.kernels.device.cuda:Cuda",
+    "rocm": "mpicoll.kernels.device.rocm:Rocm",
     "mlu": "mpicoll.kernels.device.mlu:Mlu",
     "xpu": "mpicoll.kernels.device.xpu:Xpu",
 }
-_DEVICES = ("cuda", "mlu", "xpu")
+_DEVICES = ("cuda", "rocm", "mlu", "xpu")
 """The built-in backends that are named after the type of their device."""
 _told_of_slowness = False
 """Whether a ring of this process has had to settle for the reference, and has said so."""
@@ -187,9 +188,14 @@ class Backends:
         return self.started[self._by_device[device]]
 
     def choose(
-        self, collective: Collective, device: str, dtype: DType, reduction: str | None
+        self,
+        collective: Collective,
+        device: str,
+        dtype: DType,
+        reduction: str | None,
+        memory: Memory | None = None,
     ) -> Choice:
-        """The backend for a call on `device`. Local."""
+        """The backend for a call on `device`. The path may depend on the `memory`. Local."""
         if (name := self._by_device.get(device)) is not None:
             path, reason = self.started[name].supports(collective, dtype, reduction)
         else:

@@ -27,7 +27,7 @@ def stall_rank_1():
     controls.stall(memory, comm.rank == 1)
     comm.allreduce(x, out=x)
 """
-VENDORS = ["cuda", *(pytest.param(each, marks=pytest.mark.slow) for each in ("mlu", "xpu"))]
+VENDORS = ["cuda", *(pytest.param(each, marks=pytest.mark.slow) for each in ("rocm", "mlu", "xpu"))]
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ print("went on with an undefined result")
 
 @pytest.mark.parametrize("vendor", VENDORS)
 def test_a_failing_status_on_one_rank_frees_the_other(fail, vendor):
-    function = {"cuda": "ncclAllReduce", "mlu": "cnclAllReduce", "xpu": "bkcl_all_reduce"}[vendor]
+    function = {"mlu": "cnclAllReduce", "xpu": "bkcl_all_reduce"}.get(vendor, "ncclAllReduce")
     program = f"""
 controls.sabotage("{function}", comm.rank == 1)
 report(lambda: memory.to_host(comm.allreduce(x)))

@@ -215,10 +215,10 @@ def test_bad_device_arguments_are_refused(comm):
         comm.allreduce(ByInterface(x, mask=x))
     with pytest.raises(ValueError, match="expected one device"):
         comm.allreduce_many([x, on(comm, 7).from_host(np.ones(1))])
-    rocm = ByDLPack(x)
-    rocm.__dlpack_device__ = lambda: (10, 0)
-    with pytest.raises(mpicoll.UnavailableError, match=r"no backend takes .* device type 10"):
-        comm.allreduce(rocm)
+    metal = ByDLPack(x)
+    metal.__dlpack_device__ = lambda: (8, 0)
+    with pytest.raises(mpicoll.UnavailableError, match=r"no backend takes .* device type 8"):
+        comm.allreduce(metal)
     with pytest.raises(TypeError, match="not in host memory"):
         np.asarray(x)
 
@@ -231,7 +231,7 @@ def test_a_tensor_in_an_autograd_graph_is_refused(comm, pretence):
     assert comm.memory("torch").to_host(comm.allreduce(leaf)).tolist() == [comm.size] * 3
 
 
-@pytest.mark.parametrize("function", ["ncclGetUniqueId", "ncclCommInitRank"])
+@pytest.mark.parametrize("function", ["ncclGetUniqueId", "ncclCommInitRankConfig"])
 def test_a_library_that_fails_on_one_rank_is_unavailable_on_all(comm, function):
     comm.controls.sabotage(function, comm.rank == 0)
     try:

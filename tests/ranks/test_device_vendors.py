@@ -9,25 +9,31 @@ from tests.ranks.checks import assert_same, everyone, expected
 from tests.standins.fixtures import device_comm  # noqa: F401
 
 PATHS = [
-    # dtype, op, and the path on cuda, mlu and xpu
-    ("float32", "sum", "native native native"),
-    ("float32", "avg", "native widened widened"),
-    ("float32", "max", "widened widened widened"),
-    ("float64", "sum", "native staged native"),
-    ("float64", "prod", "native staged staged"),
-    ("float64", "min", "widened staged widened"),
-    ("bfloat16", "sum", "widened widened widened"),
-    ("int16", "sum", "widened native widened"),
-    ("int64", "sum", "native staged native"),
-    ("uint32", "max", "native native widened"),
-    ("uint64", "min", "native staged staged"),
-    ("bool", "bxor", "widened widened widened"),
-    ("int32", "band", "staged staged staged"),
-    ("complex64", "sum", "native native native"),
-    ("complex64", "prod", "staged staged staged"),
+    # dtype, op, and the path on cuda, mlu, xpu and rocm
+    ("float32", "sum", "native native native native"),
+    ("float32", "avg", "native widened widened native"),
+    ("float32", "max", "widened widened widened widened"),
+    ("float64", "sum", "native staged native native"),
+    ("float64", "prod", "native staged staged native"),
+    ("float64", "min", "widened staged widened widened"),
+    ("bfloat16", "sum", "widened widened widened widened"),
+    ("int8", "sum", "native widened widened widened"),
+    ("int16", "sum", "widened native widened widened"),
+    ("int64", "sum", "native staged native native"),
+    ("uint32", "max", "native native widened native"),
+    ("uint64", "min", "native staged staged native"),
+    ("bool", "bxor", "widened widened widened widened"),
+    ("int32", "band", "staged staged staged staged"),
+    ("complex64", "sum", "native native native native"),
+    ("complex64", "prod", "staged staged staged staged"),
 ]
-ALLREDUCE = {"cuda": "ncclAllReduce", "mlu": "cnclAllReduce", "xpu": "bkcl_all_reduce"}
-ALLOCATE = {"cuda": "cudaMalloc", "mlu": "cnrtMalloc", "xpu": "xpu_malloc"}
+ALLREDUCE = {
+    "cuda": "ncclAllReduce",
+    "mlu": "cnclAllReduce",
+    "xpu": "bkcl_all_reduce",
+    "rocm": "ncclAllReduce",
+}
+ALLOCATE = {"cuda": "cudaMalloc", "mlu": "cnrtMalloc", "xpu": "xpu_malloc", "rocm": "hipMalloc"}
 
 
 @pytest.fixture

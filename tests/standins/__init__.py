@@ -7,14 +7,16 @@ import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).resolve().parent
 FILES = {
-    "cuda": ["libcudart.so.13", "libnccl.so.2"],
+    "cuda": ["libcudart.so.13", "libcuda.so.1", "libnccl.so.2"],
+    "rocm": ["libamdhip64.so.6", "librccl.so.1"],
     "mlu": ["libcnrt.so", "libcncl.so"],
     "xpu": ["libxpurt.so", "libbkcl.so"],
 }
@@ -31,7 +33,7 @@ def nvidia_folder(name):
 
 @cache
 def folder(vendor):
-    """The folder with the vendor's two libraries. They are built once for each source text."""
+    """The folder with the vendor's libraries. They are built once for each source text."""
     headers = [HERE / "include"]
     if vendor == "cuda":
         headers += [nvidia_folder(name) / "include" for name in ("nccl", "cu13")]
@@ -54,17 +56,32 @@ def folder(vendor):
                 objects = list(pool.map(compiled, [*_MACHINE, vendor]))
             shutil.copytree(HERE / "include", root / "include", dirs_exist_ok=True)
             (root / "lib").mkdir(exist_ok=True)
-            # One file under both names, so that the two share their machine.
-            first, second = (root / "lib" / name for name in FILES[vendor])
+            # One file under all the names, so that they share their machine.
+            first, *others = (root / "lib" / name for name in FILES[vendor])
             link = ["c++", "-shared", "-pthread", "-Wl,-Bsymbolic", *objects, "-o", first]
             subprocess.run(link, check=True)
-            second.symlink_to(first.name)
+            for other in others:
+                other.symlink_to(first.name)
     return root / "lib"
 
 
 def environment(*vendors):
     """The variables under which mpicoll finds these stand-ins."""
     return {"MPICOLL_LIBRARY_PATH": os.pathsep.join(str(folder(each)) for each in vendors)}
+
+
+def paddle_environment():
+    """The variables under which the real Paddle has the stand-in MLU as its device "mlu"."""
+    if (spec := find_spec("paddle")) is None:
+        pytest.skip("could not import 'paddle'")
+    libraries = folder("mlu")
+    (plug_ins := libraries.parent / "paddle").mkdir(exist_ok=True)
+    if not (plug_in := plug_ins / "libpaddle_mlu.so").exists():
+        headers = Path(spec.origin).parent / "include"
+        options = ["-std=c++17", "-shared", "-fPIC", f"-I{headers}", "-o", plug_in]
+        sources = [HERE / "paddle_mlu.cpp", libraries / FILES["mlu"][0]]
+        subprocess.run(["c++", *options, *sources], check=True)
+    return environment("mlu") | {"CUSTOM_DEVICE_ROOT": plug_ins}
 
 
 class Controls:
@@ -75,21 +92,38 @@ class Controls:
         for name in ("calls", "backlog", "resources", "communicators"):
             getattr(self.library, f"standin_{name}").restype = ctypes.c_long
         self.library.standin_backing.restype = ctypes.c_void_p
+        self.library.standin_resolve.restype = ctypes.c_void_p
 
     def backing(self, address):
         """Where the host may touch the bytes of a device address."""
         return self.library.standin_backing(ctypes.c_void_p(address))
 
     def calls(self, function):
-        """How often the vendor's `function` has been called."""
+        """How often the vendor's `function` has been called.
+
+        There are also counts of "launches", "bytes sent" and "bytes to the host".
+        """
         return self.library.standin_calls(function.encode())
 
     def sabotage(self, function, on=True):
         """Have the vendor's `function` report a failure."""
         self.library.standin_sabotage(function.encode(), on)
 
+    def reserve(self, ordinal):
+        """Abort the process if it opens a context on that device."""
+        self.library.standin_reserve(ordinal)
+
+    def jam(self, on=True):
+        """Keep the library's launches from getting through on the host."""
+        self.library.standin_jam(on)
+
     def stall(self, memory, on=True, stream=None):
         self._on_stream("stall", memory, stream, on)
+
+    def hold(self, memory, stream):
+        """Stall a stream. Returns a function with which any thread can let it go on."""
+        self.stall(memory, stream=(stream := self._on_stream("resolve", memory, stream)))
+        return partial(self.stall, memory, False, stream)
 
     def capture(self, memory, on=True):
         self._on_stream("capture", memory, None, on)

@@ -9,8 +9,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "internals.h"
@@ -22,20 +24,27 @@ constexpr size_t NAME_BYTES = 12;
 
 struct Comm {
   int rank, size, device;
-  std::vector<int> outgoing, incoming;
-  std::atomic<bool> aborted{false};
+  bool blocking;
+  std::vector<int> outgoing, incoming, processes;
+  std::atomic<bool> aborted{false}, occupied{false};
   std::atomic<long> queued{0}, finished{0};
+  std::atomic<Status> state{OK};
+  std::function<Status()> deferred;  // The launch that a non-blocking one has yet to make.
+  int polls = 0;
 };
 
 struct Greeting {
-  int rank, size, bus;
+  int rank, size, bus, process;
   char disguise[64];
 };
 
 // What the receiver expects. The sender sends nothing until it has this.
 struct Ticket {
-  long kind, bytes, type, op, root;
+  long kind, bytes, type, op, root, era;
 };
+
+// By peer, how often this process has changed communicators in its launches with that one.
+using Eras = std::vector<long>;
 
 struct Transfer {
   int socket;
@@ -47,6 +56,9 @@ struct Transfer {
 };
 
 auto& comms = *new std::set<void*>;
+auto& last_with = *new std::map<int, std::pair<Comm*, long>>;
+auto& launching = *new std::map<int, Comm*>;
+std::atomic<bool> jammed{false};
 thread_local int group_depth = 0;
 thread_local std::vector<Call> grouped;
 
@@ -68,6 +80,8 @@ sockaddr_un address_of(const unsigned char* id, int rank) {
 short step(Transfer& t) {
   for (;;) {
     bool on_ticket = t.ticket_done < sizeof(Ticket), writing = on_ticket != t.sending;
+    if (!on_ticket && t.sending && t.ticket.era != t.heard.era)
+      die("two ranks launched on their communicators in different orders");
     if (!on_ticket && t.sending && memcmp(&t.ticket, &t.heard, sizeof(Ticket)))
       die("two ranks queued calls that do not match");
     size_t& done = on_ticket ? t.ticket_done : t.data_done;
@@ -85,6 +99,7 @@ short step(Transfer& t) {
 }
 
 bool complete(Comm* comm, std::vector<Transfer>& transfers) {
+  for (auto& each : transfers) tally("bytes sent", each.sending * each.ticket.bytes);
   while (!comm->aborted) {
     std::vector<pollfd> waits;
     for (auto& each : transfers)
@@ -121,19 +136,19 @@ char* resolved(const void* address, size_t bytes, const Comm* comm) {
   return real;
 }
 
-void run_messages(Comm* comm, const std::vector<Call>& calls) {
+void run_messages(Comm* comm, const std::vector<Call>& calls, const Eras& eras) {
   std::vector<Transfer> transfers;
   for (const Call& call : calls) {
     long bytes = call.count * size_of(call.type);
     bool sending = call.kind == SEND;
     char* data = resolved(sending ? call.source : call.target, bytes, comm);
     int socket = (sending ? comm->outgoing : comm->incoming)[call.rank];
-    transfers.push_back({socket, sending, data, {SEND, bytes, call.type}});
+    transfers.push_back({socket, sending, data, {SEND, bytes, call.type, 0, 0, eras[call.rank]}});
   }
   complete(comm, transfers);
 }
 
-void run_collective(Comm* comm, const Call& call) {
+void run_collective(Comm* comm, const Call& call, const Eras& eras) {
   auto [read, written] = extents(call, comm);
   char *source = resolved(call.source, read, comm), *target = resolved(call.target, written, comm);
   Shape shape = shape_of(call.kind);
@@ -144,6 +159,7 @@ void run_collective(Comm* comm, const Call& call) {
   std::vector<Transfer> transfers;
   for (int peer = 0; peer < comm->size; peer++) {
     char *theirs = source + shape.splits * peer * block, *slot = inbox.data() + peer * block;
+    ticket.era = eras[peer];
     bool sends = read && (!shape.to_root || peer == call.rank);
     bool receives = written && (!shape.from_root || peer == call.rank);
     if (peer == comm->rank && sends && receives) memcpy(slot, theirs, block);
@@ -156,16 +172,70 @@ void run_collective(Comm* comm, const Call& call) {
   memcpy(target, parts[0], written);
 }
 
-Status launch(Comm* comm, void* stream, std::function<void()> run) {
+Status queue_launch(Comm* comm, const std::vector<Call>& calls) {
+  Eras eras(comm->size);
+  Locked held(lock);
+  launching[comm->device] = nullptr;
+  for (const Call& call : calls)
+    for (int peer = 0; peer < comm->size; peer++) {
+      if (call.kind >= SEND && peer != call.rank) continue;
+      auto& [last, era] = last_with[comm->processes[peer]];
+      eras[peer] = era += last != comm;
+      last = comm;
+    }
+  held.unlock();
   long number = comm->queued;
-  Status status = enqueue(stream, [=] {
+  Status status = enqueue(calls[0].stream, [=] {
     if (comm->aborted) return;
     if (comm->finished != number) die("a communicator's calls on two streams were not ordered");
-    run();
+    calls[0].kind >= SEND ? run_messages(comm, calls, eras) : run_collective(comm, calls[0], eras);
     comm->finished++;
   });
   comm->queued += status == OK;
+  tally("launches", 1);
   return status;
+}
+
+Status launch(Comm* comm, const std::vector<Call>& calls) {
+  Locked held(lock);
+  if (launching[comm->device]) die("two launches on one device were under way at once");
+  launching[comm->device] = comm;
+  held.unlock();
+  if (!comm->blocking) {
+    comm->deferred = [=] { return queue_launch(comm, calls); };
+    comm->polls = 0;
+    return comm->state = NOT_READY;
+  }
+  comm->occupied = true;
+  while (jammed) usleep(1000);
+  comm->occupied = false;
+  return queue_launch(comm, calls);
+}
+
+Status join(Comm* comm, const std::vector<unsigned char>& id, Greeting mine) {
+  int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  sockaddr_un own = address_of(id.data(), comm->rank);
+  if (bind(listener, (sockaddr*)&own, sizeof own) || listen(listener, comm->size)) return BAD_USE;
+  for (int peer = 0; peer < comm->size; peer++) {
+    if (peer == comm->rank) continue;
+    sockaddr_un address = address_of(id.data(), peer);
+    comm->outgoing[peer] = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    for (int pause = 100; ::connect(comm->outgoing[peer], (sockaddr*)&address, sizeof address);) {
+      if (comm->aborted) return LOST;
+      usleep(pause = std::min(2 * pause, 20000));
+    }
+    send(comm->outgoing[peer], &mine, sizeof mine, MSG_NOSIGNAL);
+  }
+  bool clash = false;
+  for (int i = 1; i < comm->size; i++) {
+    Greeting theirs;
+    int socket = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
+    if (recv(socket, &theirs, sizeof theirs, MSG_WAITALL) != sizeof theirs) return LOST;
+    comm->incoming[theirs.rank] = socket, comm->processes[theirs.rank] = theirs.process;
+    clash |= theirs.size != mine.size || (theirs.bus == mine.bus && !strcmp(theirs.disguise, mine.disguise));
+  }
+  close(listener);
+  return clash ? BAD_USE : OK;
 }
 
 Status check(const Call& call, const Comm* comm) {
@@ -173,6 +243,7 @@ Status check(const Call& call, const Comm* comm) {
   current_device(&device);
   if (!comm || !call.type || !call.count || call.rank < 0 || call.rank >= comm->size) return BAD_VALUE;
   if (device != comm->device) return BAD_DEVICE;
+  if (comm->state) return BAD_USE;
   if (call.kind >= SEND ? call.rank == comm->rank : shape_of(call.kind).reduces && !call.op)
     return BAD_VALUE;
   auto [read, written] = extents(call, comm);
@@ -197,57 +268,51 @@ Status new_id(void* buffer, size_t bytes) {
 }
 
 Status connect(void** handle, const void* buffer, size_t bytes, int rank, int size,
-               const char* disguise) {
+               const char* disguise, bool blocking) {
   auto* id = (const unsigned char*)buffer;
   for (size_t i = NAME_BYTES; i < bytes; i++)
     if (id[i] != filler(id, i)) return BAD_VALUE;
   if (rank < 0 || rank >= size) return BAD_VALUE;
-  auto* comm = new Comm{rank, size, 0, std::vector(size, -1), std::vector(size, -1)};
+  auto* comm = new Comm{rank, size, 0, blocking};
+  comm->outgoing = comm->incoming = comm->processes = std::vector(size, -1);
+  use_context();
   current_device(&comm->device);
-  Greeting mine{rank, size};
+  Greeting mine{rank, size, 0, getpid()};
   bus_of(comm->device, &mine.bus);
   const char* host = getenv("STANDIN_HOST");  // Each loopback host has devices of its own.
   snprintf(mine.disguise, sizeof mine.disguise, "%s", disguise ? disguise : host ? host : "");
-
-  int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  sockaddr_un own = address_of(id, rank);
-  if (bind(listener, (sockaddr*)&own, sizeof own) || listen(listener, size)) return BAD_USE;
-  for (int peer = 0; peer < size; peer++) {
-    if (peer == rank) continue;
-    sockaddr_un address = address_of(id, peer);
-    comm->outgoing[peer] = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    for (int pause = 100; ::connect(comm->outgoing[peer], (sockaddr*)&address, sizeof address);)
-      usleep(pause = std::min(2 * pause, 20000));
-    send(comm->outgoing[peer], &mine, sizeof mine, MSG_NOSIGNAL);
-  }
-  bool clash = false;
-  for (int i = 1; i < size; i++) {
-    Greeting theirs;
-    int socket = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC);
-    if (recv(socket, &theirs, sizeof theirs, MSG_WAITALL) != sizeof theirs) return LOST;
-    comm->incoming[theirs.rank] = socket;
-    clash |= theirs.size != size || (theirs.bus == mine.bus && !strcmp(theirs.disguise, mine.disguise));
-  }
-  close(listener);
-  if (clash) return BAD_USE;
+  auto joined = [=, name = std::vector(id, id + NAME_BYTES)] { comm->state = join(comm, name, mine); };
+  comm->state = NOT_READY;
+  blocking ? joined() : std::thread(joined).detach();
+  if (blocking && comm->state) return comm->state;
   Locked held(lock);
   comms.insert(*handle = comm);
-  return OK;
+  return blocking ? OK : NOT_READY;
 }
 
 Status disconnect(void* handle, bool abort) {
   Comm* comm = find_comm(handle);
   if (!comm) return BAD_VALUE;
-  if (!abort && comm->finished != comm->queued) die("a communicator was released while in use");
+  if (comm->occupied) die("a communicator was ended while a thread was inside it");
+  if (!abort && (comm->state || comm->finished != comm->queued)) die("a communicator was released while in use");
   comm->aborted = true;
   for (int peer = 0; !abort && peer < comm->size; peer++)
     if (peer != comm->rank) close(comm->outgoing[peer]), close(comm->incoming[peer]);
   Locked held(lock);
   comms.erase(handle);
+  if (launching[comm->device] == comm) launching[comm->device] = nullptr;
   return OK;
 }
 
-Status health(void* handle) { return find_comm(handle) ? OK : BAD_VALUE; }
+Status health(void* handle) {
+  Comm* comm = find_comm(handle);
+  if (!comm) return BAD_VALUE;
+  if (comm->deferred && !jammed && ++comm->polls > 1) {
+    comm->state = comm->deferred();
+    comm->deferred = nullptr;
+  }
+  return comm->state;
+}
 
 Status begin_group() { return group_depth++, OK; }
 
@@ -258,21 +323,22 @@ Status end_group() {
   calls.swap(grouped);
   for (const Call& call : calls)
     if (call.comm != calls[0].comm || call.stream != calls[0].stream) return UNSUPPORTED;
-  auto* comm = (Comm*)calls[0].comm;
-  return launch(comm, calls[0].stream, [=] { run_messages(comm, calls); });
+  return launch((Comm*)calls[0].comm, calls);
 }
 
 Status submit(const Call& call) {
   Comm* comm = find_comm(call.comm);
   if (Status status = check(call, comm)) return status;
-  if (call.kind < SEND)
-    return group_depth ? UNSUPPORTED : launch(comm, call.stream, [=] { run_collective(comm, call); });
+  if (call.kind < SEND) return group_depth ? UNSUPPORTED : launch(comm, {call});
   begin_group();
   grouped.push_back(call);
   return end_group();
 }
 
 }  // namespace machine
+
+// Keeps launches from getting through on the host, as a peer that never connects does.
+extern "C" void standin_jam(int on) { machine::jammed = on; }
 
 extern "C" long standin_communicators() {
   machine::Locked held(machine::lock);

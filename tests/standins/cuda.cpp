@@ -1,13 +1,15 @@
-// libcudart and libnccl. The signatures and constants come from NVIDIA's own headers.
+// libcudart, libcuda and libnccl. The signatures and constants come from NVIDIA's own headers.
 
 // nccl.h includes these three without using them, and they need yet another wheel.
 #define __CUDA_FP16_H__
 #define __CUDA_BF16_H__
 #define __CUDA_FP8_H__
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
 #include <cstdlib>
+#include <vector>
 
 #include "machine.h"
 
@@ -26,6 +28,7 @@ struct code {
   Status status;
   code(Status status) : status(status) {}
   operator cudaError_t() const { return RUNTIME[status]; }
+  operator CUresult() const { return (CUresult)RUNTIME[status]; }
   operator ncclResult_t() const { return LIBRARY[status]; }
 };
 
@@ -50,11 +53,43 @@ Status call(Kind kind, const void* s, void* r, size_t n, ncclDataType_t dt, int 
   return submit({kind, s, r, n, type, ours, rank, c, q});
 }
 
-Status locate(cudaPointerAttributes* attributes, const void* address) {
-  *attributes = {};
-  attributes->device = device_of(address);
-  attributes->type = attributes->device < 0 ? cudaMemoryTypeUnregistered : cudaMemoryTypeDevice;
+Status locate(unsigned count, CUpointer_attribute* attributes, void** values, CUdeviceptr address) {
+  int device = device_of((void*)address);
+  for (unsigned i = 0; i < count; i++) {
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int*)values[i] = device < 0 ? -2 : device;
+    else if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) *(int*)values[i] = device < 0 ? 0 : CU_MEMORYTYPE_DEVICE;
+    else return BAD_VALUE;
+  }
   return OK;
+}
+
+// A CUdevice and a CUcontext are the ordinal plus these, so that neither passes for another.
+constexpr int DEVICES = 100;
+constexpr size_t CONTEXTS = 1ul << 40;
+thread_local std::vector<int> pushed;
+
+Status push(CUcontext context) {
+  if ((size_t)context < CONTEXTS) return BAD_VALUE;
+  current_device(&pushed.emplace_back());
+  return select_device((size_t)context - CONTEXTS);
+}
+
+Status pop(CUcontext*) {
+  if (pushed.empty()) return BAD_USE;
+  select_device(pushed.back());
+  return pushed.pop_back(), OK;
+}
+
+Status join(ncclComm_t* c, int size, ncclUniqueId& id, int rank, ncclConfig_t* config) {
+  bool blocking = true;
+  if (config) {
+    if (config->magic != NCCL_API_MAGIC || config->size < offsetof(ncclConfig_t, blocking) + sizeof(int)) return BAD_VALUE;
+    // The version decides which fields count.
+    if (config->version >= NCCL_VERSION(2, 17, 0) && config->size < offsetof(ncclConfig_t, splitShare)) return BAD_VALUE;
+    blocking = config->version < NCCL_VERSION(2, 14, 0) || config->blocking;
+  }
+  if (const char* text = getenv("NCCL_COMM_BLOCKING")) blocking = atoi(text);
+  return connect((void**)c, &id, sizeof id, rank, size, getenv("NCCL_HOSTID"), blocking);
 }
 
 }  // namespace
@@ -64,9 +99,8 @@ const char* cudaGetErrorString(cudaError_t error) { return text(RUNTIME, error);
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaGetDeviceCount(int* count) { RUN(count_devices(count)); }
 cudaError_t cudaGetDevice(int* device) { RUN(current_device(device)); }
-cudaError_t cudaSetDevice(int device) { RUN(select_device(device)); }
+cudaError_t cudaSetDevice(int device) { RUN(open_context(device) ?: select_device(device)); }
 cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int device) { RUN(bus_text(id, length, device)); }
-cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* a, const void* p) { RUN(locate(a, p)); }
 cudaError_t cudaMalloc(void** p, size_t n) { RUN(allocate(p, n, false)); }
 cudaError_t cudaFree(void* p) { RUN(release(p, false)); }
 cudaError_t cudaHostAlloc(void** p, size_t n, unsigned flags) { RUN(flags == cudaHostAllocPortable ? allocate(p, n, true) : BAD_VALUE); }
@@ -75,20 +109,28 @@ cudaError_t cudaMemcpyAsync(void* r, const void* s, size_t n, cudaMemcpyKind kin
 cudaError_t cudaMemcpy2DAsync(void* r, size_t r_step, const void* s, size_t s_step, size_t width, size_t rows, cudaMemcpyKind kind, cudaStream_t q) { RUN(copy(r, r_step, s, s_step, width, rows, direction(kind), q)); }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* q, unsigned flags) { RUN(flags == cudaStreamNonBlocking ? new_stream((void**)q) : BAD_VALUE); }
 cudaError_t cudaStreamIsCapturing(cudaStream_t q, cudaStreamCaptureStatus* state) { RUN(is_capturing(q, (int*)state)); }
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { RUN(*mode == cudaStreamCaptureModeRelaxed ? OK : BAD_VALUE); }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { RUN(*mode == cudaStreamCaptureModeRelaxed ? use_context() : BAD_VALUE); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* e, unsigned flags) { RUN(flags == cudaEventDisableTiming ? new_event((void**)e) : BAD_VALUE); }
 cudaError_t cudaEventRecord(cudaEvent_t e, cudaStream_t q) { RUN(record(e, q)); }
 cudaError_t cudaEventQuery(cudaEvent_t e) { RUN(query(e)); }
 cudaError_t cudaStreamWaitEvent(cudaStream_t q, cudaEvent_t e, unsigned flags) { RUN(flags ? BAD_VALUE : stream_wait(q, e)); }
 
+CUresult cuGetErrorString(CUresult error, const char** words) { return *words = text(RUNTIME, (cudaError_t)error), CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { RUN((*device = DEVICES + ordinal, OK)); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { RUN((*context = (CUcontext)(CONTEXTS + device - DEVICES), open_context(device - DEVICES))); }
+CUresult cuCtxPushCurrent(CUcontext context) { RUN(push(context)); }
+CUresult cuCtxPopCurrent(CUcontext* context) { RUN(pop(context)); }
+CUresult cuPointerGetAttributes(unsigned n, CUpointer_attribute* attributes, void** values, CUdeviceptr p) { RUN(locate(n, attributes, values, p)); }
+
 const char* ncclGetErrorString(ncclResult_t result) { return text(LIBRARY, result); }
 const char* ncclGetLastError(ncclComm_t) { return ""; }
 ncclResult_t ncclGetVersion(int* version) { RUN((*version = NCCL_VERSION_CODE, OK)); }
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) { RUN(new_id(id, sizeof *id)); }
-ncclResult_t ncclCommInitRank(ncclComm_t* c, int size, ncclUniqueId id, int rank) { RUN(connect((void**)c, &id, sizeof id, rank, size, getenv("NCCL_HOSTID"))); }
+ncclResult_t ncclCommInitRank(ncclComm_t* c, int size, ncclUniqueId id, int rank) { RUN(join(c, size, id, rank, nullptr)); }
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* c, int size, ncclUniqueId id, int rank, ncclConfig_t* config) { RUN(join(c, size, id, rank, config)); }
 ncclResult_t ncclCommDestroy(ncclComm_t c) { RUN(disconnect(c, false)); }
 ncclResult_t ncclCommAbort(ncclComm_t c) { RUN(disconnect(c, true)); }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t c, ncclResult_t* state) { return *state = code(sabotaged(__func__) ? LOST : OK), code(health(c)); }
+ncclResult_t ncclCommGetAsyncError(ncclComm_t c, ncclResult_t* state) { return *state = code(sabotaged(__func__) ? LOST : health(c)), ncclSuccess; }
 ncclResult_t ncclAllReduce(const void* s, void* r, size_t n, ncclDataType_t dt, ncclRedOp_t op, ncclComm_t c, cudaStream_t q) { RUN(call(ALLREDUCE, s, r, n, dt, op, 0, c, q)); }
 ncclResult_t ncclReduce(const void* s, void* r, size_t n, ncclDataType_t dt, ncclRedOp_t op, int root, ncclComm_t c, cudaStream_t q) { RUN(call(REDUCE, s, r, n, dt, op, root, c, q)); }
 ncclResult_t ncclReduceScatter(const void* s, void* r, size_t n, ncclDataType_t dt, ncclRedOp_t op, ncclComm_t c, cudaStream_t q) { RUN(call(REDUCE_SCATTER, s, r, n, dt, op, 0, c, q)); }

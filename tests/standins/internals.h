@@ -13,6 +13,9 @@ using Locked = std::unique_lock<std::mutex>;
 
 [[noreturn]] void die(const char* reason);
 
+// Adds to a count that tests can read.
+void tally(const char* name, long amount);
+
 // The bytes behind `bytes` at a device address on `device`, or null if there are none.
 char* backing(const void* address, size_t bytes, int device);
 

@@ -1,9 +1,14 @@
-// A pretend accelerator, shared by the three vendors' stand-ins. It is strict on purpose:
+// A pretend accelerator, shared by the vendors' stand-ins. It is strict on purpose:
 // - the host faults if it touches device memory;
 // - a stream does nothing until somebody waits for it, or for a few milliseconds;
 // - a send blocks its stream until it is received, and a lost peer blocks it for ever;
 // - bad handles, pointers, enums and overlaps are refused, and calls that do not match abort;
-// - reductions run from the last rank to the first in their own type, and max and min drop NaN.
+// - reductions run from the last rank to the first in their own type, and max and min drop NaN;
+// - two processes must launch on their communicators in one order, and on one at a time;
+// - a non-blocking communicator does nothing until it is polled, and takes no call meanwhile;
+// - no communicator may be aborted while a thread is inside it;
+// - most calls open a context on the thread's device, which aborts if a test has reserved it;
+// - stream 2 is another on each thread, ordered only against the default stream.
 #pragma once
 
 #include <cstddef>
@@ -36,6 +41,8 @@ bool sabotaged(const char* function);
 Status count_devices(int* count);
 Status current_device(int* ordinal);
 Status select_device(int ordinal);
+Status open_context(int ordinal);
+Status use_context();  // That of the thread's device.
 Status bus_of(int ordinal, int* bus);
 Status bus_text(char* text, int length, int ordinal);
 int device_of(const void* address);  // Negative for host memory.
@@ -50,13 +57,15 @@ Status is_capturing(void* stream, int* capturing);
 Status new_event(void** event);
 Status record(void* event, void* stream);
 Status query(void* event);
+bool is_in_capturing_stream(void* event);
 Status block_on(void* event);
 Status stream_wait(void* stream, void* event);
 
 Status new_id(void* id, size_t bytes);
-Status connect(void** comm, const void* id, size_t bytes, int rank, int size, const char* disguise);
+Status connect(void** comm, const void* id, size_t bytes, int rank, int size, const char* disguise,
+               bool blocking = true);
 Status disconnect(void* comm, bool abort);
-Status health(void* comm);
+Status health(void* comm);  // NOT_READY while a non-blocking communicator is busy.
 Status begin_group();
 Status end_group();
 Status submit(const Call& call);

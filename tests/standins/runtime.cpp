@@ -11,6 +11,8 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include "internals.h"
 
@@ -55,7 +57,13 @@ auto& default_streams = *new std::map<int, Stream*>;
 auto& events = *new std::set<void*>;
 auto& calls = *new std::map<std::string, long>;
 auto& sabotage = *new std::set<std::string>;
+auto& thread_streams = *new std::set<Stream*>;
+auto& reserved = *new std::set<int>;
 thread_local int current = 0;
+
+void need_context(int ordinal) {
+  if (reserved.count(ordinal)) die("a context was opened on a device that another process owns");
+}
 
 int device_count() {
   const char* text = getenv("STANDIN_DEVICES");
@@ -83,17 +91,22 @@ void serve(Stream* stream) {
 }
 
 Stream* start_stream() {
+  need_context(current);
   auto* stream = new Stream{current};
   streams.insert(stream);
   std::thread(serve, stream).detach();
   return stream;
 }
 
-// Handles 0 and 1 mean the current device's default stream.
+// Handles 0 and 1 mean the current device's default stream, and 2 this thread's own.
 Stream* find_stream(void* handle) {
-  if ((size_t)handle > 1) return streams.count(handle) ? (Stream*)handle : nullptr;
-  auto& stream = default_streams[current];
-  return stream ? stream : stream = start_stream();
+  need_context(current);
+  if ((size_t)handle > 2) return streams.count(handle) ? (Stream*)handle : nullptr;
+  thread_local std::map<int, Stream*> own;
+  auto& stream = ((size_t)handle == 2 ? own : default_streams)[current];
+  if (!stream) stream = start_stream();
+  if ((size_t)handle == 2) thread_streams.insert(stream);
+  return stream;
 }
 
 bool hurry(Stream* stream, long position) {
@@ -108,6 +121,22 @@ bool hurry(Stream* stream, long position) {
 void await(Stream* stream, long position) {
   Locked held(lock);
   while (!hurry(stream, position)) stream->progress.wait(held);
+}
+
+void push(Stream* stream, std::function<void()> task) {
+  stream->tasks.push_back({std::move(task), Clock::now() + LATENESS});
+  if (++stream->queued == stream->finished + 1) stream->bell.notify_one();
+}
+
+// The default stream waits for the threads' own streams, and each of those for it.
+void join_implicitly(Stream* stream) {
+  Stream* legacy = default_streams[stream->device];
+  std::vector<Stream*> others;
+  if (stream == legacy) others.assign(thread_streams.begin(), thread_streams.end());
+  if (legacy && thread_streams.count(stream)) others = {legacy};
+  for (Stream* other : others)
+    if (other->device == stream->device && other->finished < other->queued)
+      push(stream, [other, position = other->queued] { await(other, position); });
 }
 
 const Region* find_region(const void* address, size_t bytes, size_t* offset) {
@@ -137,6 +166,11 @@ bool sabotaged(const char* function) {
   return sabotage.count(function);
 }
 
+void tally(const char* name, long amount) {
+  Locked held(lock);
+  calls[name] += amount;
+}
+
 Status count_devices(int* count) { return (*count = device_count()) ? OK : NO_DEVICE; }
 
 Status current_device(int* ordinal) { return *ordinal = current, OK; }
@@ -145,6 +179,14 @@ Status select_device(int ordinal) {
   if (ordinal < 0 || ordinal >= device_count()) return BAD_DEVICE;
   return current = ordinal, OK;
 }
+
+Status open_context(int ordinal) {
+  if (ordinal < 0 || ordinal >= device_count()) return BAD_DEVICE;
+  Locked held(lock);
+  return need_context(ordinal), OK;
+}
+
+Status use_context() { return open_context(current); }
 
 Status bus_of(int ordinal, int* bus) {
   return *bus = 0x17 + ordinal, ordinal >= 0 && ordinal < device_count() ? OK : BAD_DEVICE;
@@ -172,7 +214,7 @@ int device_of(const void* address) {
 }
 
 Status allocate(void** address, size_t bytes, bool pinned) {
-  if (!bytes) return BAD_VALUE;
+  if (!bytes || use_context()) return BAD_VALUE;
   char* real = bytes >> 32 ? nullptr : (char*)malloc(bytes);
   if (!real) return NO_MEMORY;
   memset(real, 0xCD, bytes);
@@ -199,8 +241,8 @@ Status enqueue(void* handle, std::function<void()> task) {
   if (!stream) return BAD_VALUE;
   if (stream->device != current) return BAD_DEVICE;
   if (stream->capturing) die("work was queued on a stream that is capturing a graph");
-  stream->tasks.push_back({std::move(task), Clock::now() + LATENESS});
-  if (++stream->queued == stream->finished + 1) stream->bell.notify_one();
+  join_implicitly(stream);
+  push(stream, std::move(task));
   return OK;
 }
 
@@ -212,6 +254,7 @@ Status copy(void* target, size_t target_step, const void* source, size_t source_
   if (!backing(target, written, there) || !backing(source, read, here)) return BAD_VALUE;
   if (rows == 1 && (char*)target < (char*)source + width && (char*)source < (char*)target + width)
     return BAD_VALUE;
+  if (direction == TO_HOST) tally("bytes to the host", width * rows);
   return enqueue(stream, [=] {
     char *to = backing(target, written, there), *from = backing(source, read, here);
     if (!to || !from) die("memory was freed before a copy had used it");
@@ -233,6 +276,7 @@ Status is_capturing(void* handle, int* capturing) {
 
 Status new_event(void** event) {
   Locked held(lock);
+  need_context(current);
   events.insert(*event = new Event{current});
   return OK;
 }
@@ -244,12 +288,14 @@ Status record(void* handle, void* stream_handle) {
   auto* event = (Event*)handle;
   if (event->device != stream->device) return BAD_DEVICE;
   if (stream->capturing) die("an event was recorded on a stream that is capturing a graph");
+  join_implicitly(stream);
   event->stream = stream, event->position = stream->queued;
   return OK;
 }
 
 static bool look_up(void* handle, Event* copy) {
   Locked held(lock);
+  need_context(current);
   return events.count(handle) && (*copy = *(Event*)handle, true);
 }
 
@@ -258,6 +304,11 @@ Status query(void* handle) {
   if (!look_up(handle, &event)) return BAD_VALUE;
   Locked held(lock);
   return hurry(event.stream, event.position) ? OK : NOT_READY;
+}
+
+bool is_in_capturing_stream(void* handle) {
+  Locked held(lock);
+  return events.count(handle) && ((Event*)handle)->stream && ((Event*)handle)->stream->capturing;
 }
 
 Status block_on(void* handle) {
@@ -289,11 +340,23 @@ void standin_sabotage(const char* function, int on) {
   on ? (void)sabotage.insert(function) : (void)sabotage.erase(function);
 }
 
+// As if another process had the device, in exclusive mode.
+void standin_reserve(int ordinal) {
+  Locked held(lock);
+  reserved.insert(ordinal);
+}
+
 void standin_stall(void* handle, int on) {
   Locked held(lock);
   Stream* stream = find_stream(handle);
   stream->stalled = on;
   stream->bell.notify_one();
+}
+
+// A handle for the stream that means the same on every thread.
+void* standin_resolve(void* handle) {
+  Locked held(lock);
+  return find_stream(handle);
 }
 
 void standin_capture(void* handle, int on) {
@@ -314,5 +377,16 @@ long standin_resources() {
 }
 
 // What a pretend framework needs in order to run kernels of its own.
+int standin_select(int ordinal) { return std::exchange(current, ordinal); }
+
+void standin_drain(void* handle) {
+  Locked held(lock);
+  Stream* stream = find_stream(handle);
+  join_implicitly(stream);
+  long position = stream->queued;
+  held.unlock();
+  await(stream, position);
+}
+
 void* standin_backing(void* address) { return backing(address, 0, device_of(address)); }
 }

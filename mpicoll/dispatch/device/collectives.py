@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from ...arrays import Operand
-from ...arrays.memory import HOST, Memory
+from ...arrays.memory import Memory
 from ...backend import Backend, Call
 from ...kernels.device.memory import DeviceMemory, Joined
+from ...kernels.device.staging import stage
 from ...kernels.device.timeline import Timeline
 from ...transport.group import RingGroup
 from .. import layout
@@ -93,11 +92,7 @@ class DeviceCollectives:
 
     def _through_host(self, memory: Memory) -> layout.Kernel:
         def kernel(call: Call, x: Any, out: Any) -> bool:
-            source = None if x is None else np.ascontiguousarray(memory.to_host(x))
-            result = None if out is None else HOST.empty(out.shape, out.dtype)
-            self._group.run_on_host(call, source, result)
-            if result is not None:
-                memory.copy(out, memory.from_host(result))
+            stage(self._group, memory, call, x, out)
             return True
 
         return kernel

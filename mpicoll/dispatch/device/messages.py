@@ -15,7 +15,7 @@ from ... import dtypes
 from ...arrays import Operand
 from ...backend import Path
 from ...kernels.device.array import DeviceArray
-from ...kernels.device.connection import Connection, Message
+from ...kernels.device.connection import Message, VendorConnection
 from ...kernels.device.memory import DeviceMemory, Joined
 from ...kernels.device.timeline import Timeline
 from ...transport.mailbox import Pending, Receive
@@ -42,7 +42,7 @@ def foresee(ring: Ring, sent: Operand) -> tuple[Path, str]:
     )
 
 
-def _connection_for(ring: Ring, operand: Operand) -> Connection | None:
+def _connection_for(ring: Ring, operand: Operand) -> VendorConnection | None:
     if (timeline := Timeline.find(ring)) is None or not isinstance(operand.memory, DeviceMemory):
         return None
     return timeline.active.get(operand.memory.device)
@@ -54,7 +54,7 @@ class Rendezvous:
     def __init__(self, post: Post) -> None:
         self._post = post
         self._timeline: Any = Timeline.find(post.ring)
-        self._connection: Connection | None = None
+        self._connection: VendorConnection | None = None
         """Set while this holds the ring's turn."""
         self._outgoing: Message | None = None
         self._incoming: int | None = None
@@ -85,7 +85,7 @@ class Rendezvous:
             self._post.ring.give_up(error)
         finally:
             if self._connection is not None:
-                self._timeline.turn.release()
+                self._timeline.end_turn()
 
     def _send(
         self, sent: Operand, peer: int, tag: int, receive: Receive | None
@@ -133,11 +133,11 @@ class Rendezvous:
         """While both ranks hold it, they have queued the same collectives, and queue no more."""
         ring = self._post.ring
         if self._connection is None and _connection_for(ring, operand) is not None:
-            if not self._timeline.turn.acquire(blocking=False):
+            if not self._timeline.try_turn():
                 return False
             # A collective that has just ended may have moved the ring to other devices.
             if (connection := _connection_for(ring, operand)) is None:
-                self._timeline.turn.release()
+                self._timeline.end_turn()
             self._connection = connection
         return self._connection is not None and _connection_for(ring, operand) is self._connection
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from ... import arrays
 from ...kernels.device.adoption import CaptureError
-from ...kernels.device.memory import DeviceMemory, Diversion
+from ...kernels.device.memory import CommStreamScope, DeviceMemory
 from ...kernels.device.runtime import Event
 from ...kernels.device.timeline import Timeline
 from ..stream import Stream
@@ -55,19 +55,19 @@ class DeviceStreams:
         streams = () if refusal else {each.stream for each in memories}
         ready = [device.record(each) for each in streams]
         homes = {each.library: each.home for each in memories}
-        diversion = Diversion(device, self._timeline.stream_on(device), homes, refusal)
+        scope = CommStreamScope(device, self._timeline.stream_on(device), homes, refusal)
         work: DeviceWork[T] = DeviceWork(stream, self._timeline, memories)
 
         def diverted() -> T:
-            with device, diversion:
+            with device, scope:
                 for event in ready:
-                    device.hold(diversion.stream, event)
+                    device.hold(scope.stream, event)
                 try:
                     return function()
                 finally:
-                    kept, diversion.kept = diversion.kept, []
+                    kept, scope.kept = scope.kept, []
                     work.end = self._timeline.add(
-                        device, diversion.stream, "an asynchronous call", kept
+                        device, scope.stream, "an asynchronous call", kept
                     )
 
         return stream.submit(diverted, work, nests)

@@ -1,1 +1,1 @@
-"""Accelerators. The logic is written once; cuda.py, mlu.py and xpu.py hold only vendor facts."""
+"""Accelerators. The logic is written once; a vendor's file holds only its facts."""

@@ -11,11 +11,11 @@ from ...dtypes import BFLOAT16
 from ...errors import MpicollError, UnavailableError
 from . import dlpack, libraries
 from .array import DeviceArray
-from .binding import Binding
-from .dlpack import Layout
-from .libraries import Library
+from .binding import DEFAULT_STREAM, Binding
+from .dlpack import ArrayDescription
+from .libraries import ArrayLibrary
 from .memory import DeviceMemory
-from .runtime import DEFAULT_STREAM, device_of
+from .runtime import device_of
 
 Vendors = Callable[[str | None], Iterable[type[Binding]]]
 """The vendor of a device type, or with None all vendors."""
@@ -30,7 +30,7 @@ class CaptureError(MpicollError):
         self.memory = memory
 
 
-def memory_of(library: Library, binding: Binding) -> DeviceMemory:
+def memory_of(library: ArrayLibrary, binding: Binding) -> DeviceMemory:
     library.device = device_of(binding, library.ordinal)
     return DeviceMemory(library)
 
@@ -38,23 +38,23 @@ def memory_of(library: Library, binding: Binding) -> DeviceMemory:
 def adopt(value: Any, vendors: Vendors) -> Operand:
     """View `value`, and order the stream that will read it after whatever makes it."""
     if type(value) is DeviceArray:
-        memory = value.memory.now()
+        _refuse_capture(memory := value.memory.now())
         array = value.at(0, value.shape, value.dtype, value.strides)
         array.memory = memory
     elif (library := libraries.library_of(value)) is not None:
         if library.device is None:
             memory_of(library, _vendor_for(vendors(library.kind), library.kind))
-        if (memory := DeviceMemory(library)).diversion is None:
+        _refuse_capture(memory := DeviceMemory(library))
+        if memory.scope is None:
             array = DeviceArray(memory, *library.describe(value))
         else:
-            with library.using(memory.stream):
+            with memory.device, library.using(memory.stream):
                 array = DeviceArray(memory, *library.describe(value))
     else:
         array = _adopt_foreign(value, vendors)
-        memory = array.memory
-    _refuse_capture(memory)
-    if memory.diversion is not None:
-        memory.diversion.kept.append(array)
+        _refuse_capture(memory := array.memory)
+    if memory.scope is not None:
+        memory.scope.kept.append(array)
     if not array.is_dense and any(
         length > 1 and not stride for length, stride in zip(array.shape, array.strides, strict=True)
     ):
@@ -64,13 +64,14 @@ def adopt(value: Any, vendors: Vendors) -> Operand:
 
 
 def _refuse_capture(memory: DeviceMemory) -> None:
-    # The default stream cannot be captured.
     capture_state = memory.device.binding.capture_state
-    if memory.diversion is not None:
-        if memory.diversion.refusal is not None:
-            raise memory.diversion.refusal
-    elif memory.stream != DEFAULT_STREAM and capture_state and capture_state(memory.stream):
-        raise CaptureError(memory)
+    if memory.scope is not None:
+        if memory.scope.refusal is not None:
+            raise memory.scope.refusal
+    elif memory.current != DEFAULT_STREAM and capture_state:  # That one cannot be captured.
+        with memory.device:
+            if capture_state(memory.current):
+                raise CaptureError(memory)
 
 
 def _adopt_foreign(value: Any, vendors: Vendors) -> DeviceArray:
@@ -81,7 +82,7 @@ def _adopt_foreign(value: Any, vendors: Vendors) -> DeviceArray:
         binding = _vendor_for(fitting, f"DLPack's device type {device_type}")
         layout, maker = dlpack.read(value, binding.default_stream), DEFAULT_STREAM
     else:
-        binding = _vendor_for(vendors("cuda"), "cuda")
+        binding = _vendor_for([*vendors("cuda"), *vendors("rocm")], "cuda")
         layout, maker = _read_interface(value, binding)
         # An empty array has no address to tell its device by.
         found = binding.ordinal_of(layout.address) if layout.address else binding.current_device()
@@ -93,7 +94,7 @@ def _adopt_foreign(value: Any, vendors: Vendors) -> DeviceArray:
     return DeviceArray(memory, *layout)
 
 
-def _read_interface(value: Any, binding: Binding) -> tuple[Layout, int]:
+def _read_interface(value: Any, binding: Binding) -> tuple[ArrayDescription, int]:
     """The array, and the stream on which it is being made."""
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
@@ -108,9 +109,8 @@ def _read_interface(value: Any, binding: Binding) -> tuple[Layout, int]:
         dtype = BFLOAT16 if str(own).endswith("bfloat16") else dtype
     (address, read_only), strides = interface["data"], interface.get("strides")
     shape, strides = tuple(interface["shape"]), None if strides is None else tuple(strides)
-    stream = interface.get("stream")
-    maker = DEFAULT_STREAM if stream in (None, binding.default_stream) else stream
-    return Layout(address or 0, shape, dtype, strides, value, not read_only), maker
+    maker = binding.shared_stream(interface.get("stream") or DEFAULT_STREAM)
+    return ArrayDescription(address or 0, shape, dtype, strides, value, not read_only), maker
 
 
 def _vendor_for(vendors: Iterable[type[Binding]], device: str) -> Binding:

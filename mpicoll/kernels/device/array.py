@@ -10,7 +10,8 @@ import numpy as np
 from ...collectives import Shape
 from ...dtypes import DType
 from . import dlpack
-from .runtime import DEFAULT_STREAM, Block
+from .binding import DEFAULT_STREAM
+from .runtime import Block
 
 
 class Flags(NamedTuple):
@@ -162,7 +163,7 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        if (default := self.memory.device.binding.default_stream) is None:
+        if not (default := self.memory.device.binding.default_stream):  # It forbids stream 0.
             raise AttributeError("__cuda_array_interface__")
         return {
             "version": 3,

@@ -14,14 +14,17 @@ from . import libraries, methods
 from .adoption import memory_of
 from .array import DeviceArray
 from .binding import Binding
-from .connection import Connection, advertised, offered
-from .memory import PINNED_BYTES, Conversion, DeviceMemory
-from .methods import Method
-from .pieces import Side, pieces
+from .connection import VendorConnection, advertised, offered
+from .launches import LaunchLock
+from .memory import Conversion, DeviceMemory
+from .methods import VendorReduction
+from .pieces import COLLECTIVES, pieces
+from .staging import stage
 from .timeline import Timeline
 
 _WIDENED_BYTES = 64 << 20
 TOKEN = np.dtype(np.float32)
+_REDUCTIONS = (None, "sum", "prod", "max", "min", "avg", "band", "bor", "bxor")
 _THROUGH_HOST = "so it goes through pinned host memory to the CPU backend"
 
 
@@ -49,6 +52,8 @@ class DeviceBackend(Backend):
     @classmethod
     def foresee(cls, collective: Collective, dtype: DType, reduction: str | None) -> Support:
         binding = cls.vendor.load()
+        if refusal := _unknown(collective, reduction):
+            return refusal
         if reduction is None:
             path, reason = _moving(binding, collective, offered(binding))
         else:
@@ -63,11 +68,12 @@ class DeviceBackend(Backend):
         super().__init__(group)
         self.binding = self.vendor.load()
         self.timeline = Timeline.of(group.ring)
-        self.connection: Connection | None = None
+        self._launching = LaunchLock(group, group.ring.ring_id)
+        self.connection: VendorConnection | None = None
         """For the devices that the ranks now use, unless the library cannot join those."""
         self._obstacle = f"{self.binding.title} has not connected"
-        self._connections: dict[tuple[int, ...], Connection | str] = {}
-        self._methods: dict[tuple[DType, str], Method] = {}
+        self._connections: dict[tuple[int, ...], VendorConnection | str] = {}
+        self._methods: dict[tuple[DType, str], VendorReduction] = {}
         self._ordinals: Sequence[int | None] = ()
         # The rank's place on its host in the whole job, so that all its rings pick one device.
         family = group.ring.family
@@ -78,8 +84,9 @@ class DeviceBackend(Backend):
     def memory_in(self, library: str | None) -> DeviceMemory:
         if library is None:
             return self.memory.now()
-        ordinal = self.memory.device.ordinal
-        return memory_of(libraries.named(library, self.device, ordinal), self.binding)
+        device = self.memory.device
+        with device:
+            return memory_of(libraries.named(library, self.device, device.ordinal), self.binding)
 
     def place(self, ordinals: Sequence[int | None]) -> None:
         if ordinals == self._ordinals:
@@ -97,6 +104,8 @@ class DeviceBackend(Backend):
         self.timeline.active = others | mine
 
     def supports(self, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+        if refusal := _unknown(collective, reduction):
+            return refusal
         if self.connection is None:
             return Support("staged", f"{self._obstacle}, {_THROUGH_HOST}")
         if reduction is None:
@@ -110,15 +119,17 @@ class DeviceBackend(Backend):
             return
         memory = (x if out is None else out).memory
         if self.connection is None:
-            self._stage(call, x, out, memory)
+            stage(self.group, memory, call, x, out)
         elif call.reduction is None:
-            self.connection.move(call, x, out, memory)
+            with self._launching:
+                self.connection.move(call, x, out, memory)
         elif (method := self._method(call.dtype, call.reduction)).path == "staged":
-            self._stage(call, x, out, memory)
+            stage(self.group, memory, call, x, out)
         else:
             if method.seen != call.dtype:
                 x, out = x.view(method.seen), None if out is None else out.view(method.seen)
-            self._reduce(call, x, out, method, memory)
+            with self._launching:
+                self._reduce(call, x, out, method, memory)
 
     allreduce = reduce = reduce_scatter = broadcast = allgather = gather = scatter = alltoall = run
     allgatherv = gatherv = scatterv = alltoallv = run
@@ -143,14 +154,14 @@ class DeviceBackend(Backend):
             self.timeline.close()
         finally:
             for connection in self._connections.values():
-                if isinstance(connection, Connection):
+                if isinstance(connection, VendorConnection):
                     connection.close()
 
     def _use(self, ordinal: int) -> None:
         self.memory = memory_of(libraries.own(self.device, ordinal), self.binding)
         self.timeline.libraries[self.memory.library] = None  # For the default stream.
 
-    def _connect(self) -> Connection | str:
+    def _connect(self) -> VendorConnection | str:
         """A connection for the ranks' devices, or why there can be none."""
         binding, group, device = self.binding, self.group, self.memory.device
         place = (group.hosts[group.rank], binding.address_of(device.ordinal), binding.disguise())
@@ -159,17 +170,18 @@ class DeviceBackend(Backend):
             shared = next(each for each in places if places.count(each) > 1)
             sharing = group.ring.name(*(r for r, each in enumerate(places) if each == shared))
             return f"{sharing} share one device, which {binding.title} refuses"
-        try:
-            connection = Connection(group, device)
-        except UnavailableError as error:
-            raise UnavailableError(f"backend {self.device!r} cannot start: {error}") from None
-        self.timeline.connections.append(connection)
-        if not binding.documented:
-            memory, call = self.memory.now(), _allreduce_of(0, group.size)
-            connection.try_reductions(call, memory, self.timeline.add)
+        with self._launching:
+            try:
+                connection = VendorConnection(group, device)
+            except UnavailableError as error:
+                raise UnavailableError(f"backend {self.device!r} cannot start: {error}") from None
+            self.timeline.connections.append(connection)
+            if not binding.documented:
+                memory, call = self.memory.now(), _allreduce_of(0, group.size)
+                connection.try_reductions(call, memory, self.timeline.add)
         return connection
 
-    def _method(self, dtype: DType, reduction: str) -> Method:
+    def _method(self, dtype: DType, reduction: str) -> VendorReduction:
         if (method := self._methods.get((dtype, reduction))) is None:
             assert self.connection is not None
             natives, title = self.connection.natives, self.binding.title
@@ -177,7 +189,9 @@ class DeviceBackend(Backend):
             self._methods[dtype, reduction] = method
         return method
 
-    def _reduce(self, call: Call, x: Any, out: Any, method: Method, memory: DeviceMemory) -> None:
+    def _reduce(
+        self, call: Call, x: Any, out: Any, method: VendorReduction, memory: DeviceMemory
+    ) -> None:
         assert self.connection is not None
         reduce, reduction, on_bits = self.connection.reduce, method.reduction, method.on_bits
         if method.encode is None:
@@ -186,8 +200,8 @@ class DeviceBackend(Backend):
                 memory.convert(method.decode, out, out, on_bits)
             return
         decode: Conversion = method.decode  # type: ignore[assignment]
-        nbytes = self.group.ring.settings.chunk(_WIDENED_BYTES)
-        for part, sent, received in pieces(call, nbytes * x.itemsize // method.wire.itemsize):
+        nbytes = self.group.ring.settings.chunk(_WIDENED_BYTES) * x.itemsize // method.wire.itemsize
+        for part, sent, received in pieces(call, x, out, nbytes):
             wide = result = memory.scratch((sent.length,), method.wire)
             for place, packed in sent.parts:
                 memory.convert(method.encode, _cut(wide, packed), x[place], on_bits)
@@ -197,19 +211,14 @@ class DeviceBackend(Backend):
             for place, packed in received.parts:
                 memory.convert(decode, out[place], _cut(result, packed), on_bits)
 
-    def _stage(self, call: Call, x: Any, out: Any, memory: DeviceMemory) -> None:
-        def buffer(array: Any, side: Side) -> Any:
-            return None if array is None else memory.pinned(side.length, call.dtype)
 
-        for part, sent, received in pieces(call, self.group.ring.settings.chunk(PINNED_BYTES)):
-            source, result = buffer(x, sent), buffer(out, received)
-            for place, packed in sent.parts:
-                memory.fetch(source[packed], x[place])
-            if sent.parts:
-                memory.synchronize()
-            self.group.run_on_host(part, source, result)
-            for place, packed in received.parts:
-                memory.put(out[place], result[packed])
+def _unknown(collective: Collective, reduction: object) -> Support | None:
+    """Declines all that is not known here by name, which then goes through the host."""
+    if collective.name not in COLLECTIVES and collective is not BARRIER:
+        return Support(None, f"it does not implement {collective.name}")
+    if reduction not in _REDUCTIONS:
+        return Support(None, "it does not implement that op")
+    return None
 
 
 def _cut(array: DeviceArray, part: slice) -> DeviceArray:

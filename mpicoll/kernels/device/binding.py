@@ -3,9 +3,10 @@
 import ctypes
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import c_int, c_size_t, c_void_p
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,6 +15,7 @@ from ...dtypes import DType
 from ...errors import MpicollError, UnavailableError
 
 PATH_VARIABLE = "MPICOLL_LIBRARY_PATH"
+DEFAULT_STREAM = 0
 
 _BLOCKS = "source target count dtype"
 OPERATIONS = {
@@ -23,6 +25,11 @@ OPERATIONS = {
     "select": "ordinal",
     "bus_id": "buffer length ordinal",
     "locate": "buffer source",
+    "read_attributes": "length buffer target source",
+    "device_handle": "ordinal",
+    "retain_context": "device",
+    "push_context": "context",
+    "pop_context": "",
     "allocate": "nbytes",
     "free": "source",
     "allocate_pinned": "nbytes",
@@ -40,7 +47,7 @@ OPERATIONS = {
     # The communication library.
     "version": "",
     "new_id": "buffer",
-    "connect": "id rank size ordinal",
+    "connect": "id rank size ordinal config",
     "release": "comm",
     "abort": "comm",
     "health": "comm",
@@ -59,7 +66,7 @@ OPERATIONS = {
 }
 """The arguments of each operation, in the order in which mpicoll gives them."""
 
-_POINTERS = ["source", "target", "buffer", "id", "comm", "stream", "event"]
+_POINTERS = ["source", "target", "buffer", "context", "id", "config", "comm", "stream", "event"]
 _SIZES = ["count", "nbytes", "source_step", "target_step"]
 _TYPES: dict[str, Any] = dict.fromkeys(_POINTERS, c_void_p) | dict.fromkeys(_SIZES, c_size_t)
 _OUTPUTS: dict[str, Any] = {"*int": c_int, "*handle": c_void_p}
@@ -100,6 +107,13 @@ class Binding:
     on_device: ClassVar[int]
     default_stream: ClassVar[int | None] = None
     """DLPack's number for the default stream, where DLPack knows this vendor's streams."""
+    implicit_streams: ClassVar[tuple[int, ...]] = ()
+    """Handles of streams that the default one waits for, and that wait for it. One may be another
+    stream on each thread, so mpicoll uses the default stream in their place."""
+    capture_blocks_events: ClassVar[bool] = False
+    """Whether an event is unusable while the stream that it was recorded on captures a graph."""
+    config: ClassVar[bytes | None] = None
+    """The options of a new communicator."""
     in_place: ClassVar[frozenset[str]]
     """The collectives whose input may be its own place in the result."""
     takes_null: ClassVar[bool] = True
@@ -166,10 +180,24 @@ class Binding:
         """The device that holds `address`, or None if that is host memory."""
         raise NotImplementedError
 
-    def check_health(self, comm: int) -> None:
-        """Raise if the library has met an error in work that it had accepted."""
+    def enter(self, ordinal: int) -> Callable[[], object] | None:
+        """Make a device the thread's current one. Returns what undoes that, if anything must."""
+        if (previous := self.current_device()) == ordinal:
+            return None
+        self.select(ordinal)
+        # Going back to device 0 may take memory on it, which our own threads have no use for.
+        is_ours = threading.current_thread().name.startswith("mpicoll")
+        return None if is_ours else partial(self.select, previous)
+
+    def shared_stream(self, handle: int) -> int:
+        """A stream that is the same on all threads, and in order with this thread's `handle`."""
+        return DEFAULT_STREAM if handle in self.implicit_streams else handle
+
+    def poll(self, comm: int) -> bool:
+        """Whether the library has carried out the last call. Raises if it has met an error."""
         if self.health is not None:
             self.health(comm)
+        return True
 
     def enter_watchdog(self) -> None:
         """Prepare this thread to poll events while others use the device."""
@@ -224,7 +252,7 @@ class Binding:
 
         def call_for_output(*arguments: Any) -> int:
             result = output()  # type: ignore[misc]
-            if (status := function(*arrange((*arguments, *constants, result)))) != success:
+            if (status := function(*arrange((*arguments, *constants, result)))) not in statuses:
                 raise failure(status)
             return result.value or 0
 

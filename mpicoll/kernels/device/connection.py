@@ -4,6 +4,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -27,7 +28,8 @@ _BYTE = np.dtype(np.uint8)
 _LONGEST_ROUND = 0.1
 _RELEASE_SECONDS = 2.0
 """Some libraries release a communicator only when all ranks do, but closing a ring is local."""
-_ABORT_SECONDS = 1.0
+_ABORT_SECONDS = 2.0
+_CONNECT_POLL = 1e-3
 
 Message = tuple[int, DeviceArray]
 """A peer and a dense array."""
@@ -44,13 +46,13 @@ def offered(binding: Binding) -> set[str]:
     return {name for name in OPERATIONS if getattr(binding, name) is not None}
 
 
-class Connection:
+class VendorConnection:
     """Making it is collective. It has a thread for the calls that can block on other ranks."""
 
     def __init__(self, group: RingGroup, device: Device) -> None:
         self.device = device
         self.busy_since: float | None = None
-        """When this rank entered the library, if it has not come back."""
+        """When this rank began a launch that has yet to get through."""
         self._group, self._binding = group, device.binding
         self._handle: int | None = None
         self._refusal: str | None = None
@@ -88,9 +90,8 @@ class Connection:
         count = x.size // self._group.size if call.collective.splits else x.size
         kinds = binding.dtypes[x.dtype], binding.reductions[reduction]
         root = (call.root,) if call.collective is REDUCE else ()
-        target = _address(out)
-        with self as handle:
-            getattr(binding, name)(x.address, target, count, *kinds, *root, handle, memory.stream)
+        arguments = (x.address, _address(out), count, *kinds, *root)
+        self._launch(partial(getattr(binding, name), *arguments), memory.stream)
 
     def move(self, call: Call, x: Any, out: Any, memory: DeviceMemory) -> None:
         """Queue a collective that only moves data. It moves bytes, so it takes any dtype."""
@@ -108,14 +109,14 @@ class Connection:
         source = out.address if x is None and collective is BROADCAST else _address(x)
         blocks = call.block * call.dtype.itemsize, binding.dtypes[_BYTE]
         root = (call.root,) if collective.rooted else ()
-        target = _address(out)
-        with self as handle:
-            getattr(binding, collective.name)(source, target, *blocks, *root, handle, memory.stream)
+        arguments = (source, _address(out), *blocks, *root)
+        self._launch(partial(getattr(binding, collective.name), *arguments), memory.stream)
 
     def exchange(self, sends: Iterable[Message], receives: Iterable[Message], stream: int) -> None:
         """Queue sends and receives, which the peers are known to match, as one step."""
         binding, byte = self._binding, self._binding.dtypes[_BYTE]
-        with self as handle:
+
+        def grouped(handle: int, stream: int) -> bool:
             binding.begin_group()
             try:
                 for function, messages in ((binding.send, sends), (binding.recv, receives)):
@@ -123,7 +124,10 @@ class Connection:
                         if array.nbytes:
                             function(array.address, array.nbytes, byte, peer, handle, stream)
             finally:
-                binding.end_group()
+                queued: bool = binding.end_group()
+            return queued
+
+        self._launch(grouped, stream)
 
     def try_reductions(
         self, call: Call, memory: DeviceMemory, watch: Callable[[Device, int, str], object]
@@ -151,20 +155,27 @@ class Connection:
         if self._lock.acquire(blocking=False):
             try:
                 if self._handle is not None:
-                    self._binding.check_health(self._handle)
+                    with self.device:
+                        self._binding.poll(self._handle)
             finally:
                 self._lock.release()
 
-    def abort(self) -> None:
-        """End the queued work, whose results are then undefined, and any call that is stuck."""
-        locked = self._lock.acquire(timeout=_ABORT_SECONDS)
-        handle, self._handle = self._handle, None
-        if locked:
+    def abort(self) -> bool:
+        """End the queued work, whose results are then undefined.
+
+        False if a thread is stuck inside the library, which must then be left alone.
+        """
+        if not self._lock.acquire(timeout=_ABORT_SECONDS):
+            return False
+        try:
+            handle, self._handle = self._handle, None
+            self._ending.set()
+            if handle is not None:
+                with self.device:
+                    self._binding.abort(handle)
+        finally:
             self._lock.release()
-        self._ending.set()
-        if handle is not None:
-            with self.device:
-                self._binding.abort(handle)
+        return True
 
     def close(self) -> None:
         self._ending.set()
@@ -175,28 +186,31 @@ class Connection:
             self._refusal = None
             raise VendorError(refusal)
 
-    def __enter__(self) -> int:
-        self.device.__enter__()
-        self._lock.acquire()
-        self.busy_since = time.monotonic()
-        if self._handle is None:
-            self.__exit__()
-        return self._handle or 0
+    def _launch(self, function: Callable[[int, int], bool], stream: int) -> None:
+        """Make a call, and wait until a non-blocking library has put it on the stream."""
+        backoff = Backoff()
+        try:
+            self.busy_since = time.monotonic()
+            queued = self._inside(function, stream)
+            while not (queued or self._inside(self._binding.poll)):
+                backoff.idle(f"a launch of {self._binding.title}")
+        finally:
+            self.busy_since = None
 
-    def __exit__(self, *exception: object) -> None:
-        self.busy_since = None
-        self._lock.release()
-        self.device.__exit__()
-        if self._handle is None:
-            self._group.ring.check()
-            raise VendorError(f"the {self._binding.title} communicator has been aborted")
+    def _inside(self, function: Callable[..., bool], *arguments: int) -> bool:
+        with self.device, self._lock:
+            if self._handle is not None:
+                return function(self._handle, *arguments)
+        self._group.ring.check()
+        raise VendorError(f"the {self._binding.title} communicator has been aborted")
 
     def _share_id(self) -> Any:
         buffer = (ctypes.c_ubyte * self._binding.id_bytes)()
         offer: bytes | str | None = None
         if self._group.rank == 0:
             try:
-                self._binding.new_id(buffer)
+                with self.device:
+                    self._binding.new_id(buffer)
                 offer = bytes(buffer)
             except VendorError as error:
                 offer = str(error)
@@ -205,12 +219,10 @@ class Connection:
         return type(buffer).from_buffer_copy(shared)
 
     def _keep(self, unique_id: Any) -> None:
-        group, binding = self._group, self._binding
+        binding = self._binding
         try:
             with self.device:
-                self._handle = binding.connect(
-                    unique_id, group.rank, group.size, self.device.ordinal
-                )
+                self._handle = self._connect(unique_id)
                 self._settled.set()
                 self._ending.wait()
                 with self._lock:
@@ -220,6 +232,18 @@ class Connection:
         except VendorError as error:
             self._refusal = str(error)
             self._settled.set()
+
+    def _connect(self, unique_id: Any) -> int:
+        group, binding = self._group, self._binding
+        place = group.rank, group.size, self.device.ordinal
+        handle: int = binding.connect(unique_id, *place, binding.config)
+        try:
+            while not (binding.poll(handle) or self._ending.wait(_CONNECT_POLL)):
+                pass
+        except VendorError:
+            binding.abort(handle)
+            raise
+        return handle
 
     def _await_all(self) -> None:
         """The ranks keep meeting on the host, as one's failure leaves the others in the library."""

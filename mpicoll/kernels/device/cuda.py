@@ -1,43 +1,31 @@
-"""NVIDIA GPUs: NCCL and the CUDA runtime."""
+"""NVIDIA GPUs: NCCL, and CUDA's runtime and driver."""
 
 # ruff: noqa: RUF012
 import ctypes
 import os
 import sys
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from .backend import DeviceBackend
-from .binding import Binding, VendorError, open_library, text_of
+from .binding import open_library, text_of
+from .dlpack import CUDA
+from .nccl import NcclFamily
 
-_ID_BYTES = 128
-_IN_PROGRESS = 7
-_RELAXED_CAPTURE = 2
-_DEVICE_MEMORY, _MANAGED_MEMORY = 2, 3
+_MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9
+_DEVICE_MEMORY, _UNIFIED_MEMORY = 2, 4
 _FIRST_TO_SHARE_A_GPU = 23003
-_DTYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16"
 
 
-class _IdByValue(ctypes.Structure):
-    _fields_ = (("internal", ctypes.c_ubyte * _ID_BYTES),)
-
-    @classmethod
-    def from_param(cls, value: Any) -> "_IdByValue":
-        return cls.from_buffer_copy(value)
-
-
-class Nccl(Binding):
+class Nccl(NcclFamily):
     kind = "cuda"
     title = "NCCL"
-    dlpack_types = (2, 13)
+    dlpack_types = (CUDA, 13)  # The second is managed memory.
     runtime_calls = {
         "device_count": "cudaGetDeviceCount(*int)",
         "current_device": "cudaGetDevice(*int)",
-        "select": "cudaSetDevice(ordinal)",
         "bus_id": "cudaDeviceGetPCIBusId(buffer, length, ordinal)",
-        "locate": "cudaPointerGetAttributes(buffer, source)",
         "allocate": "cudaMalloc(*handle, nbytes)",
         "free": "cudaFree(source)",
         "allocate_pinned": "cudaHostAlloc(*handle, nbytes, portable=1)",
@@ -55,37 +43,23 @@ class Nccl(Binding):
         "query_event": "cudaEventQuery(event)",
         "stream_wait": "cudaStreamWaitEvent(stream, event, flags=0)",
     }
-    library_calls = {
-        "version": "ncclGetVersion(*int)",
-        "new_id": "ncclGetUniqueId(buffer)",
-        "connect": "ncclCommInitRank(*handle, size, id, rank)",
-        "release": "ncclCommDestroy(comm)",
-        "abort": "ncclCommAbort(comm)",
-        "health": "ncclCommGetAsyncError(comm, *int)",
-        "allreduce": "ncclAllReduce(source, target, count, dtype, op, comm, stream)",
-        "reduce": "ncclReduce(source, target, count, dtype, op, root, comm, stream)",
-        "reduce_scatter": "ncclReduceScatter(source, target, count, dtype, op, comm, stream)",
-        "broadcast": "ncclBroadcast(source, target, count, dtype, root, comm, stream)",
-        "allgather": "ncclAllGather(source, target, count, dtype, comm, stream)",
-        "alltoall": "?ncclAlltoAll(source, target, count, dtype, comm, stream)",
-        "gather": "?ncclGather(source, target, count, dtype, root, comm, stream)",
-        "scatter": "?ncclScatter(source, target, count, dtype, root, comm, stream)",
-        "send": "ncclSend(source, count, dtype, peer, comm, stream)",
-        "recv": "ncclRecv(target, count, dtype, peer, comm, stream)",
-        "begin_group": "ncclGroupStart()",
-        "end_group": "ncclGroupEnd()",
+    # The runtime's counterparts of these open a context, of about 500 MiB, on the thread's device.
+    # That is GPU 0 unless the program has chosen one.
+    driver_calls = {
+        "read_attributes": "cuPointerGetAttributes(length, buffer, target, source)",
+        "device_handle": "cuDeviceGet(*int, ordinal)",
+        "retain_context": "cuDevicePrimaryCtxRetain(*handle, device)",
+        "push_context": "cuCtxPushCurrent_v2(context)",
+        "pop_context": "cuCtxPopCurrent_v2(*handle)",
     }
-    types = {"id": _IdByValue}
-    busy = {"query_event": 600}
-    to_device, to_host, on_device = 1, 2, 3
     default_stream = 1
-    in_place = frozenset(
-        ["allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "gather", "scatter"]
-    )
     documented = True
-    dtypes = {np.dtype(name): code for code, name in enumerate(_DTYPES.split())}
-    reductions = {"sum": 0, "prod": 1, "max": 2, "min": 3, "avg": 4}
-    id_bytes = _ID_BYTES
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._driver = open_library(["libcuda.so.1"], [])
+        self.bind(self._driver, self.driver_calls, 0, self._driver_error)
+        self._context_of = cache(lambda ordinal: self.retain_context(self.device_handle(ordinal)))
 
     def load_runtime(self) -> ctypes.CDLL:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64")
@@ -99,14 +73,6 @@ class Nccl(Binding):
         self.runtime.cudaGetLastError()  # Or a framework would find it, and take it for its own.
         return text_of(self.runtime.cudaGetErrorString, status)
 
-    def library_error(self, status: int) -> str:
-        detail = text_of(self.library.ncclGetLastError, None)
-        return "; ".join(filter(None, [text_of(self.library.ncclGetErrorString, status), detail]))
-
-    def release_name(self) -> str:
-        number = self.version()
-        return f"NCCL {number // 10000}.{number // 100 % 100}.{number % 100}"
-
     def disguise(self) -> object:
         allowed = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "").strip() == "1"
         if allowed and self.version() >= _FIRST_TO_SHARE_A_GPU:
@@ -114,17 +80,21 @@ class Nccl(Binding):
         return os.environ.get("NCCL_HOSTID")
 
     def ordinal_of(self, address: int) -> int | None:
-        attributes = (ctypes.c_int * 64)()  # It begins with the type and the device, and grows.
-        self.locate(attributes, address)
-        return attributes[1] if attributes[0] in (_DEVICE_MEMORY, _MANAGED_MEMORY) else None
+        kind, ordinal = answers = ctypes.c_int(), ctypes.c_int()
+        places = (ctypes.c_void_p * 2)(*map(ctypes.addressof, answers))
+        self.read_attributes(2, (ctypes.c_int * 2)(_MEMORY_TYPE, _DEVICE_ORDINAL), places, address)
+        return ordinal.value if kind.value in (_DEVICE_MEMORY, _UNIFIED_MEMORY) else None
 
-    def check_health(self, comm: int) -> None:
-        if (status := self.health(comm)) not in (self.library_success, _IN_PROGRESS):
-            raise VendorError(f"NCCL reports: {self.library_error(status)} (status {status})")
+    def enter(self, ordinal: int) -> Callable[[], object] | None:
+        if self.current_device() == ordinal:
+            return None
+        self.push_context(self._context_of(ordinal))
+        return self.pop_context  # type: ignore[no-any-return]
 
-    def enter_watchdog(self) -> None:
-        # Otherwise polling an event would spoil a graph that another thread is capturing.
-        self.exchange_capture_mode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+    def _driver_error(self, status: int) -> str:
+        text = ctypes.c_char_p()
+        self._driver.cuGetErrorString(status, ctypes.byref(text))
+        return (text.value or b"unknown error").decode(errors="replace")
 
 
 def _wheels(name: str) -> list[Path]:

@@ -10,6 +10,7 @@ from ... import dtypes
 from ...collectives import Shape
 from ...dtypes import DType
 
+CUDA, ROCM = 2, 10
 _READ_ONLY, _IS_COPY = 1, 2
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _FLOAT8 = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
@@ -42,7 +43,7 @@ class _Versioned(ctypes.Structure):
     )
 
 
-class Layout(NamedTuple):
+class ArrayDescription(NamedTuple):
     """What a producer says of its array, in the order that DeviceArray takes it."""
 
     address: int
@@ -53,7 +54,7 @@ class Layout(NamedTuple):
     writeable: bool = True
 
 
-def read(producer: Any, stream: int | None) -> Layout:
+def read(producer: Any, stream: int | None) -> ArrayDescription:
     """The array of `producer`, which makes `stream` wait for it."""
     try:
         capsule = producer.__dlpack__(stream=stream, max_version=(1, 1))
@@ -74,7 +75,9 @@ def read(producer: Any, stream: int | None) -> Layout:
     if tensor.strides:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
     writeable = not flags & (_READ_ONLY | _IS_COPY)
-    return Layout((tensor.data or 0) + tensor.offset, shape, dtype, strides, capsule, writeable)
+    return ArrayDescription(
+        (tensor.data or 0) + tensor.offset, shape, dtype, strides, capsule, writeable
+    )
 
 
 def can_export(array: Any) -> bool:
@@ -83,7 +86,7 @@ def can_export(array: Any) -> bool:
 
 
 def export(array: Any, device: tuple[int, int]) -> Any:
-    """A capsule of `array`, which has the attributes of a Layout."""
+    """A capsule of `array`, which has the attributes of a ArrayDescription."""
     if not can_export(array):
         raise BufferError(f"DLPack cannot describe {array!r} with strides {array.strides}")
     # NumPy makes the capsule, from an array that is never read, so that the deleter is C code.
@@ -107,7 +110,7 @@ class _Disguise:
         }
 
 
-class Loan:
+class DLPackExport:
     """Offers an array to a consumer that will use it on the stream where it is being made."""
 
     def __init__(self, array: Any, device: tuple[int, int]) -> None:

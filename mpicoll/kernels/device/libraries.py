@@ -1,5 +1,6 @@
 """What each array library lends on a device: its current stream, its allocator and its kernels."""
 
+import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -16,14 +17,15 @@ from ...dtypes import DType
 from ...errors import UnavailableError
 from . import dlpack
 from .array import DeviceArray
-from .dlpack import Layout
-from .runtime import DEFAULT_STREAM
+from .binding import DEFAULT_STREAM
+from .dlpack import ArrayDescription
 
-_DLPACK_TYPES = {"cpu": 1, "cuda": 2, "gpu": 2}
-_DLPACK_OTHER = 12
+_WIDE = tuple(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
+"""Those that some frameworks keep in half the bytes, on devices that lack them."""
+_GPUS = ("cuda", "rocm")
 
 
-class Library:
+class ArrayLibrary:
     """An array library on one device. This base is mpicoll's own arrays, which have no kernels."""
 
     name = "mpicoll"
@@ -43,15 +45,23 @@ class Library:
         self.device: Any = None
         """The runtime's Device, once an array has been seen there."""
 
-    def stream(self) -> int:
-        """The calling thread's compute stream."""
+    def current_stream(self) -> int:
+        """The library's handle for the calling thread's compute stream."""
         return DEFAULT_STREAM
+
+    def stream(self) -> int:
+        """That stream or one in order with it, by a handle that holds on any thread."""
+        return int(self.device.binding.shared_stream(self.current_stream()))
+
+    def holds(self, dtype: DType) -> bool:
+        """Whether it has tensors whose bytes are those of a NumPy array of `dtype`."""
+        return dtype in self.dtypes
 
     def using(self, stream: int) -> AbstractContextManager[Any]:
         """Have the library work on this device and, if it switches streams, on `stream`."""
         return nullcontext()
 
-    def describe(self, tensor: Any) -> Layout:
+    def describe(self, tensor: Any) -> ArrayDescription:
         raise NotImplementedError
 
     def empty(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
@@ -72,7 +82,7 @@ class Library:
         return array if tensor is None else tensor
 
 
-class Foreign(Library):
+class ForeignLibrary(ArrayLibrary):
     """Any other producer of DLPack or of the CUDA array interface."""
 
     foreign = True
@@ -88,41 +98,78 @@ class Foreign(Library):
         return array
 
 
-class _WithDLPack(Library):
+class _FrameworkLibrary(ArrayLibrary):
     """PyTorch and Paddle, whose rules on what may be sent are the same as on the host."""
 
-    def __init__(self, kind: str, ordinal: int, framework: Any, device_type: str) -> None:
+    def __init__(self, kind: str, ordinal: int, framework: Any) -> None:
         super().__init__(kind, ordinal)
         self.framework, self.module, self.dtypes = framework, framework.module, framework.theirs
-        self._dlpack_device = (_DLPACK_TYPES.get(device_type, _DLPACK_OTHER), ordinal)
+        self._full_width: dict[DType, bool] = {}
+        self._dlpack_type: int | None = None
+        """As which device it takes arrays by DLPack, if it does."""
+
+    def holds(self, dtype: DType) -> bool:
+        if dtype not in self.dtypes or dtype not in _WIDE or self.kind in _GPUS:
+            return dtype in self.dtypes
+        if dtype not in self._full_width:
+            self._full_width[dtype] = self._keeps_bytes(np.arange(1, 5).astype(dtype))
+        return self._full_width[dtype]
 
     def tensor(self, array: DeviceArray) -> Any:
-        possible = self.computes and array.dtype in self.dtypes and dlpack.can_export(array)
-        if not possible or min(array.strides, default=0) < 0:
-            return None
-        return self.module.from_dlpack(dlpack.Loan(array, self._dlpack_device))
+        possible = self.computes and self.holds(array.dtype) and dlpack.can_export(array)
+        return self._tensor(array) if possible and min(array.strides, default=0) >= 0 else None
 
-    def _layout(self, tensor: Any, strides: Any, writeable: bool = True) -> Layout:
+    def _tensor(self, array: DeviceArray) -> Any:
+        if self._dlpack_type is None:
+            return None
+        device = self._dlpack_type, self.ordinal
+        return self.module.from_dlpack(dlpack.DLPackExport(array, device))
+
+    def _upload(self, values: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def _keeps_bytes(self, values: np.ndarray) -> bool:
+        device, stream = self.device, self.stream()
+        found = device.pinned.take_array(values.nbytes // 2)  # There may be no more to read.
+        with device:
+            try:
+                tensor = self._upload(values)
+            except (RuntimeError, TypeError, ValueError):
+                return False
+            copy = found.ctypes.data, tensor.data_ptr(), found.nbytes, device.binding.to_host
+            device.binding.copy(*copy, stream)
+        device.wait(device.record(stream))
+        return values.tobytes().startswith(found.tobytes())
+
+    def _described(self, tensor: Any, strides: Any, writeable: bool = True) -> ArrayDescription:
         if (dtype := self.framework.ours.get(tensor.dtype)) is None:
             raise TypeError(
                 f"NumPy has no dtype for {tensor.dtype}; view the tensor as integers of its size"
             )
+        if not self.holds(dtype):
+            raise TypeError(
+                f"{self.name} does not keep {dtype} in {dtype.itemsize} bytes on {self.kind}; "
+                "convert the tensor to a narrower dtype, or move it to the host"
+            )
         if strides is not None:
             strides = tuple(stride * dtype.itemsize for stride in strides)
-        return Layout(tensor.data_ptr(), tuple(tensor.shape), dtype, strides, tensor, writeable)
+        shape = tuple(tensor.shape)
+        return ArrayDescription(tensor.data_ptr(), shape, dtype, strides, tensor, writeable)
 
 
-class Torch(_WithDLPack):
+class TorchLibrary(_FrameworkLibrary):
     name = "torch"
     computes = has_integer_kernels = switches_streams = True
 
     def __init__(self, kind: str, ordinal: int, framework: Any, device_type: str) -> None:
-        super().__init__(kind, ordinal, framework, device_type)
+        super().__init__(kind, ordinal, framework)
         self._device = self.module.device(device_type, ordinal)
         self._runtime = getattr(self.module, device_type)
         self._handle = f"{device_type}_stream"
+        if device_type == "cuda":  # Out-of-tree devices may lack from_dlpack.
+            self._dlpack_type = dlpack.ROCM if kind == "rocm" else dlpack.CUDA
 
-    def stream(self) -> int:
+    def current_stream(self) -> int:
         return int(getattr(self._runtime.current_stream(self.ordinal), self._handle))
 
     def using(self, stream: int) -> AbstractContextManager[Any]:
@@ -135,12 +182,12 @@ class Torch(_WithDLPack):
             context = runtime.stream(runtime.ExternalStream(stream, self.ordinal))
         return context
 
-    def describe(self, tensor: Any) -> Layout:
+    def describe(self, tensor: Any) -> ArrayDescription:
         tensor = self.framework.check(tensor)
         if tensor.is_conj() or tensor.is_neg():  # Its memory does not hold its values.
             tensor = tensor.resolve_conj().resolve_neg()
-            return self._layout(tensor, tensor.stride(), writeable=False)
-        return self._layout(tensor, None if tensor.is_contiguous() else tensor.stride())
+            return self._described(tensor, tensor.stride(), writeable=False)
+        return self._described(tensor, None if tensor.is_contiguous() else tensor.stride())
 
     def empty(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
         tensor = self.module.empty(shape, dtype=self.framework.theirs[dtype], device=self._device)
@@ -149,23 +196,39 @@ class Torch(_WithDLPack):
     def assign(self, target: Any, source: Any) -> None:
         target.copy_(source)
 
+    def _tensor(self, array: DeviceArray) -> Any:
+        if self._dlpack_type is not None or not isinstance(array.owner, self.module.Tensor):
+            return super()._tensor(array)
+        storage, size = array.owner.untyped_storage(), array.itemsize
+        offset = (array.address - storage.data_ptr()) // size if array.size else 0
+        strides = [stride // size for stride in array.strides]
+        return self.empty((0,), array.dtype)[0].set_(storage, offset, array.shape, strides)
 
-class Paddle(_WithDLPack):
+    def _upload(self, values: np.ndarray) -> Any:
+        return self.module.from_numpy(values).to(self._device)
+
+
+class PaddleLibrary(_FrameworkLibrary):
     name = "paddle"
 
     def __init__(self, kind: str, ordinal: int, framework: Any, device_type: str) -> None:
-        super().__init__(kind, ordinal, framework, device_type)
-        self._place = "cpu" if device_type == "cpu" else f"{device_type}:{ordinal}"
+        super().__init__(kind, ordinal, framework)
+        self._place = f"{device_type}:{ordinal}"
         self._handle = {"gpu": "cuda_stream", "xpu": "xpu_stream"}.get(device_type, "raw_stream")
-        self.computes = device_type in _DLPACK_TYPES  # Elsewhere it takes no DLPack.
+        if device_type == "gpu":  # Elsewhere it takes no DLPack. An AMD GPU is CUDA to it.
+            self.computes, self._dlpack_type = True, dlpack.CUDA
 
-    def stream(self) -> int:
+    def current_stream(self) -> int:
         current = self.module.device.current_stream(self._place)
-        return int(getattr(current.stream_base, self._handle))
+        handle = int(getattr(current.stream_base, self._handle))
+        if self.kind == "mlu" and handle:
+            # Cambricon's plug-in points to two handles of its kernel libraries, and the queue.
+            return int((ctypes.c_size_t * 3).from_address(handle)[2])
+        return handle
 
-    def describe(self, tensor: Any) -> Layout:
+    def describe(self, tensor: Any) -> ArrayDescription:
         # In-place operators give a tensor other memory, so the owner is a second handle on it.
-        return self._layout(self.framework.check(tensor).detach(), tensor.strides)
+        return self._described(self.framework.check(tensor).detach(), tensor.strides)
 
     def empty(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
         tensor = self.module.empty(shape, self.framework.theirs[dtype], device=self._place)
@@ -174,8 +237,11 @@ class Paddle(_WithDLPack):
     def assign(self, target: Any, source: Any) -> None:
         target[...] = source.astype(target.dtype)
 
+    def _upload(self, values: np.ndarray) -> Any:
+        return self.module.to_tensor(values, place=self._place)
 
-class CuPy(Library):
+
+class CuPyLibrary(ArrayLibrary):
     name = "cupy"
     computes = has_integer_kernels = switches_streams = True
 
@@ -186,7 +252,7 @@ class CuPy(Library):
         self._recent = hasattr(self._cuda.Stream, "from_external")  # From CuPy 14.
         self.dtypes = {each for each in dtypes.REDUCIBLE if self._recent or each.kind != "V"}
 
-    def stream(self) -> int:
+    def current_stream(self) -> int:
         return int(self._cuda.get_current_stream(self.ordinal).ptr)
 
     @contextmanager
@@ -204,8 +270,8 @@ class CuPy(Library):
             with chosen:
                 yield
 
-    def describe(self, tensor: Any) -> Layout:
-        return Layout(tensor.data.ptr, tensor.shape, tensor.dtype, tensor.strides, tensor)
+    def describe(self, tensor: Any) -> ArrayDescription:
+        return ArrayDescription(tensor.data.ptr, tensor.shape, tensor.dtype, tensor.strides, tensor)
 
     def empty(self, shape: Shape, dtype: DType) -> tuple[Any, int]:
         tensor = self.module.empty(shape, dtype)
@@ -231,28 +297,45 @@ class _StreamHandle:
         return 0, self._handle
 
 
-own = cache(Library)
-foreign = cache(Foreign)
-_cupy = cache(CuPy)
+own = cache(ArrayLibrary)
+foreign = cache(ForeignLibrary)
+_cupy = cache(CuPyLibrary)
 
 
-def library_of(value: Any) -> Library | None:
+def library_of(value: Any) -> ArrayLibrary | None:
     """The library of a tensor that is not in host memory, if it is one that mpicoll knows."""
     if (framework := framework_of(value)) is None:
         cupy = sys.modules.get("cupy")
         if cupy is not None and isinstance(value, cupy.ndarray):
             return _cupy("rocm" if cupy.cuda.runtime.is_hip else "cuda", value.device.id)
-    elif framework.name in ("torch", "paddle"):
-        return _with_dlpack(framework, value.device)
+    elif framework.name == "torch":
+        return _torch(framework, value.device)
+    elif framework.name == "paddle":
+        return _paddle(framework, *_device_of(value.place))
     return None
 
 
+def _device_of(place: Any) -> tuple[str, int]:
+    """The type and ordinal of a Paddle place. A tensor's `device` raises on custom ones."""
+    if place.is_custom_place():
+        return place.custom_device_type(), place.custom_device_id()
+    if place.is_gpu_place():
+        return "gpu", place.gpu_device_id()
+    if place.is_xpu_place():
+        return "xpu", place.xpu_device_id()
+    raise TypeError(f"mpicoll has no backend for tensors on {place}; move them to the host")
+
+
 @cache
-def _with_dlpack(framework: Framework, device: Any) -> Library:
-    device_type, _, number = str(device).partition(":")
-    if framework.name == "paddle":
-        kind = "rocm" if framework.module.is_compiled_with_rocm() else device_type
-        return Paddle(kind, int(number or 0), framework, device_type.replace("cuda", "gpu"))
+def _paddle(framework: Framework, device_type: str, ordinal: int) -> ArrayLibrary:
+    gpu = "rocm" if framework.module.is_compiled_with_rocm() else "cuda"
+    kind = gpu if device_type == "gpu" else device_type
+    return PaddleLibrary(kind, ordinal, framework, device_type)
+
+
+@cache
+def _torch(framework: Framework, device: Any) -> ArrayLibrary:
+    device_type = device.type
     kind = {"xpu": "intel-xpu"}.get(device_type, device_type)  # PyTorch's XPU is not Kunlunxin's,
     if kind == "cuda" and "torch_xmlir" in sys.modules:  # whose own PyTorch calls it CUDA.
         kind = "xpu"
@@ -260,22 +343,22 @@ def _with_dlpack(framework: Framework, device: Any) -> Library:
         kind = "rocm"
     if not hasattr(framework.module, device_type):
         raise TypeError(f"mpicoll has no backend for tensors on {device}; move them to the host")
-    return Torch(kind, int(number or 0), framework, device_type)
+    return TorchLibrary(kind, device.index or 0, framework, device_type)
 
 
-def named(name: str, kind: str, ordinal: int) -> Library:
-    """Library `name`, imported, on a device."""
+def named(name: str, kind: str, ordinal: int) -> ArrayLibrary:
+    """ArrayLibrary `name`, imported, on a device."""
 
     def in_cupy(cupy: Any) -> Any:
         with cupy.cuda.Device(ordinal):
             return cupy.empty(1, np.uint8)
 
+    in_torch = "cuda" if kind in (*_GPUS, "xpu") else kind
+    in_paddle = "gpu" if kind in _GPUS else kind
     makers: dict[str, Callable[[Any], Any]] = {
         "cupy": in_cupy,
-        "torch": lambda torch: torch.empty(1, device=f"{kind.replace('xpu', 'cuda')}:{ordinal}"),
-        "paddle": lambda paddle: paddle.empty(
-            [1], device=f"{kind.replace('cuda', 'gpu')}:{ordinal}"
-        ),
+        "torch": lambda torch: torch.empty(1, device=f"{in_torch}:{ordinal}"),
+        "paddle": lambda paddle: paddle.empty([1], device=f"{in_paddle}:{ordinal}"),
     }
     if (name := name.strip().lower()) not in makers:
         raise ValueError(f"unknown array library {name!r}; expected one of {', '.join(makers)}")

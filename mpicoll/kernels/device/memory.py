@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ... import dtypes
-from ...arrays import as_bytes
+from ...arrays import adopt, as_bytes
 from ...arrays.memory import Memory
 from ...collectives import Shape
 from ...dtypes import DType
 from ..reference.numerics import standard_arithmetic
 from . import strides
 from .array import DeviceArray
-from .libraries import Library
+from .libraries import ArrayLibrary, library_of
 from .runtime import Device
 
 PINNED_BYTES = 16 << 20
@@ -30,11 +30,11 @@ Conversion = Callable[[Assign, Any, Any], None]
 """(assign, target, source), written so that it runs on NumPy's arrays and on any library's."""
 
 
-class Diversion:
+class CommStreamScope:
     """While this is current, the thread's work on `device` goes to a ring's own stream."""
 
     def __init__(
-        self, device: Device, stream: int, homes: dict[Library, int], refusal: Exception | None
+        self, device: Device, stream: int, homes: dict[ArrayLibrary, int], refusal: Exception | None
     ) -> None:
         self.device, self.stream = device, stream
         self.refusal = refusal
@@ -45,14 +45,14 @@ class Diversion:
         """Memory that must not go back to its allocator before the stream is done with it."""
 
     def __enter__(self) -> None:
-        self._outer, _thread.diversion = _thread.diversion, self
+        self._outer, _thread.scope = _thread.scope, self
 
     def __exit__(self, *exception: object) -> None:
-        _thread.diversion = self._outer
+        _thread.scope = self._outer
 
 
 class _Thread(threading.local):
-    diversion: Diversion | None = None
+    scope: CommStreamScope | None = None
 
 
 _thread = _Thread()
@@ -61,17 +61,20 @@ _thread = _Thread()
 class DeviceMemory(Memory):
     """One library's memory on one device, and the stream that was current when this was made."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: ArrayLibrary) -> None:
         self.library = library
         self.device: Device = library.device
         self.ordinal = library.ordinal
-        diversion = _thread.diversion
-        if diversion is None or diversion.device is not self.device:
-            self.diversion = None
-            self.stream = self.home = library.stream()
+        self.current = library.current_stream()
+        """The library's own handle for its stream, which may only hold on this thread."""
+        compute = self.device.binding.shared_stream(self.current)
+        scope = _thread.scope
+        if scope is None or scope.device is not self.device:
+            self.scope = None
+            self.stream = self.home = compute
         else:
-            self.diversion, self.stream = diversion, diversion.stream
-            self.home = diversion.homes.setdefault(library, library.stream())
+            self.scope, self.stream = scope, scope.stream
+            self.home = scope.homes.setdefault(library, compute)
 
     def now(self) -> "DeviceMemory":
         """The same memory, on the stream that is current now."""
@@ -79,10 +82,10 @@ class DeviceMemory(Memory):
 
     def empty(self, shape: Shape, dtype: DType) -> DeviceArray:
         array = self._allocate(tuple(shape), np.dtype(dtype), self.home)
-        if self.diversion is not None:
+        if self.scope is not None:
             # The compute stream may not be done with what was there before.
             self.device.order(self.stream, after=self.home)
-            self.diversion.kept.append(array)
+            self.scope.kept.append(array)
         return array
 
     def scratch(self, shape: Shape, dtype: DType) -> DeviceArray:
@@ -166,6 +169,9 @@ class DeviceMemory(Memory):
         if not isinstance(array, DeviceArray):
             if not hasattr(array, "__dlpack__") or isinstance(array, np.ndarray | np.generic):
                 return np.asarray(array)
+            if library_of(array) is not self.library:
+                operand = adopt(array)
+                return operand.memory.to_host(operand.data)
             array = DeviceArray(self, *self.library.describe(array))
         if not array.is_dense:
             low, high = array.span()
@@ -200,8 +206,8 @@ class DeviceMemory(Memory):
         if not library.dtypes:
             block = self.device.blocks.take(nbytes)
             return DeviceArray(self, block.address, shape, dtype, None, block)
-        known = dtype in library.dtypes
-        with library.using(stream):
+        known = library.holds(dtype)
+        with self.device, library.using(stream):
             tensor, address = library.empty(*((shape, dtype) if known else ((nbytes,), _BYTE)))
         array = DeviceArray(self, address, shape, dtype, None, tensor)
         array.tensor = tensor if known else None
@@ -251,11 +257,12 @@ class DeviceMemory(Memory):
         return True
 
     @contextmanager
-    def _library_in_turn(self) -> Iterator[None]:
+    def _library_in_turn(self) -> Iterator[int]:
+        """Gives the stream on which the library's kernels now run."""
         theirs = self.stream if self.library.switches_streams else self.library.stream()
         self.device.order(theirs, after=self.stream)
-        with self.library.using(theirs):
-            yield
+        with self.device, self.library.using(theirs):
+            yield theirs
         self.device.order(self.stream, after=theirs)
 
 

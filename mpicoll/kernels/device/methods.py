@@ -18,7 +18,7 @@ _BYTE = np.dtype(np.uint8)
 _CARRIERS = [np.dtype(name) for name in ("uint8", "int16", "int32", "int64")]
 
 
-class Method(NamedTuple):
+class VendorReduction(NamedTuple):
     path: Path
     reason: str
     seen: Any = None
@@ -33,7 +33,9 @@ class Method(NamedTuple):
     """Whether the conversions need a library's integer kernels."""
 
 
-def choose(dtype: DType, reduction: str, ranks: int, natives: Natives, title: str) -> Method:
+def choose(
+    dtype: DType, reduction: str, ranks: int, natives: Natives, title: str
+) -> VendorReduction:
     """The fastest right way for the library called `title` to reduce `dtype`."""
     if dtype.kind == "b":
         method = _logical(dtypes.logical(reduction), natives)
@@ -46,7 +48,7 @@ def choose(dtype: DType, reduction: str, ranks: int, natives: Natives, title: st
     else:
         method = _arithmetic(dtype, reduction, ranks, natives)
     if method is None:
-        return Method(
+        return VendorReduction(
             "staged", f"{title} has no {reduction} for {dtype}, or any type that holds it"
         )
     return method._replace(reason=f"{title} {method.reason}")
@@ -58,24 +60,28 @@ def _carrier(dtype: DType, reduction: str, natives: Natives) -> DType | None:
     return next((each for each in fitting if (each, reduction) in natives), None)
 
 
-def _integer(dtype: DType, reduction: str, natives: Natives) -> Method | None:
+def _integer(dtype: DType, reduction: str, natives: Natives) -> VendorReduction | None:
     if (wire := _carrier(dtype, reduction, natives)) is None:
         return None
     if wire == dtype:
-        return Method("native", f"reduces {dtype}", dtype, dtype, reduction)
+        return VendorReduction("native", f"reduces {dtype}", dtype, dtype, reduction)
     # Wrapping in the wider type first changes none of the low bits.
-    return Method("widened", f"reduces {dtype} as {wire}", dtype, wire, reduction, cast, cast)
+    return VendorReduction(
+        "widened", f"reduces {dtype} as {wire}", dtype, wire, reduction, cast, cast
+    )
 
 
-def _logical(logical: str, natives: Natives) -> Method | None:
+def _logical(logical: str, natives: Natives) -> VendorReduction | None:
     reduction = {"bor": "max", "band": "min", "bxor": "sum"}[logical]
     if (wire := _carrier(_BYTE, reduction, natives)) is None:
         return None
     reason = f"reduces bool as 0 and 1 in {wire}"
-    return Method("widened", reason, _BYTE, wire, reduction, _truth, _parity, on_bits=True)
+    return VendorReduction("widened", reason, _BYTE, wire, reduction, _truth, _parity, on_bits=True)
 
 
-def _arithmetic(dtype: DType, reduction: str, ranks: int, natives: Natives) -> Method | None:
+def _arithmetic(
+    dtype: DType, reduction: str, ranks: int, natives: Natives
+) -> VendorReduction | None:
     real = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
     wire, steps = dtypes.accumulator(real), []
     encode = decode = None if wire == real else cast
@@ -87,10 +93,12 @@ def _arithmetic(dtype: DType, reduction: str, ranks: int, natives: Natives) -> M
     if (wire, reduction) not in natives:
         return None
     reason = f"reduces {dtype} {', and '.join(steps)}".strip()
-    return Method("widened" if steps else "native", reason, real, wire, reduction, encode, decode)
+    return VendorReduction(
+        "widened" if steps else "native", reason, real, wire, reduction, encode, decode
+    )
 
 
-def _ordered(dtype: DType, reduction: str, natives: Natives) -> Method | None:
+def _ordered(dtype: DType, reduction: str, natives: Natives) -> VendorReduction | None:
     """The libraries drop NaN and confuse the zeros, so floats go as integers of the same order."""
     bits = np.dtype(f"i{dtype.itemsize}")
     if (wire := _carrier(bits, reduction, natives)) is None:
@@ -99,7 +107,7 @@ def _ordered(dtype: DType, reduction: str, natives: Natives) -> Method | None:
     winner = int(np.iinfo(bits).max if reduction == "max" else np.iinfo(bits).min)
     encode, decode = partial(_to_keys, width, infinity, winner), partial(_from_keys, width)
     reason = f"would lose NaN in {dtype}, so it reduces {wire} keys of the same order"
-    return Method("widened", reason, bits, wire, reduction, encode, decode, on_bits=True)
+    return VendorReduction("widened", reason, bits, wire, reduction, encode, decode, on_bits=True)
 
 
 def _truth(assign: Assign, target: Any, source: Any) -> None:

@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...backend import NOTHING, Call
+
+COLLECTIVES = frozenset(
+    ("allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "gather", "scatter")
+) | frozenset(("alltoall", "allgatherv", "gatherv", "scatterv", "alltoallv"))
+"""Those whose shape the device code knows. It cuts and runs no other."""
 
 
 class Side(NamedTuple):
@@ -15,13 +20,13 @@ class Side(NamedTuple):
     """Where each part is in the array, and in the buffer."""
 
 
-def pieces(call: Call, nbytes: int) -> Iterator[tuple[Call, Side, Side]]:
+def pieces(call: Call, x: Any, out: Any, nbytes: int) -> Iterator[tuple[Call, Side, Side]]:
     """Calls on packed buffers of at most about `nbytes`, with their sides of `x` and `out`."""
     collective = call.collective
     blocks = len(call.sends) if collective.splits or collective.joins else 1
-    step = max(1, nbytes // (blocks * call.dtype.itemsize))
-    if call.block <= step:
-        yield call, _whole(call.sends), _whole(call.receives)
+    step = max(1, nbytes // (blocks * call.dtype.itemsize or 1))
+    if call.block <= step or collective.name not in COLLECTIVES:
+        yield call, _whole(x), _whole(out)
         return
     for start in range(0, call.block, step):
         sends, sent = _packed(call.sends, start, step, collective.splits)
@@ -30,8 +35,8 @@ def pieces(call: Call, nbytes: int) -> Iterator[tuple[Call, Side, Side]]:
         yield replace(call, sends=sends, receives=receives, block=block), sent, received
 
 
-def _whole(parts: Sequence[slice]) -> Side:
-    everything = slice(0, max(part.stop for part in parts))
+def _whole(array: Any) -> Side:
+    everything = slice(0, 0 if array is None else array.size)
     return Side(everything.stop, [(everything, everything)] if everything.stop else [])
 
 

@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...transport.waiting import Backoff
-from .binding import Binding, VendorError
+from .binding import DEFAULT_STREAM, Binding, VendorError
 
-DEFAULT_STREAM = 0
 _IDLE_BYTES = 256 << 20
 """The most that a pool keeps for later, once it needs a block that it does not have."""
 _SMALLEST_BLOCK = 512
+_MOST_RELAYS = 16
 
 
 class Watcher(Protocol):
@@ -38,7 +38,8 @@ class Event:
     def done(self) -> bool:
         """Whether the stream has passed it."""
         if self._outcome is False and (query := self.device.binding.query_event) is not None:
-            self._outcome = query(self.handle)
+            with self.device:
+                self._outcome = query(self.handle)
         if isinstance(self._outcome, VendorError):
             raise self._outcome
         return self._outcome
@@ -66,6 +67,8 @@ class Device:
         self.watchers: dict[Watcher, None] = {}
         self._selection = _Selection()
         self._observed: dict[int, SimpleQueue[Event]] = {}
+        self._relays: dict[int, int] = {}
+        self._relaying = threading.Lock()
 
     def __str__(self) -> str:
         return f"{self.binding.kind}:{self.ordinal}"
@@ -73,17 +76,14 @@ class Device:
     def __enter__(self) -> None:
         selection = self._selection
         if not selection.depth:
-            selection.previous = self.binding.current_device()
-            if selection.previous != self.ordinal:
-                self.binding.select(self.ordinal)
+            selection.undo = self.binding.enter(self.ordinal)
         selection.depth += 1
 
     def __exit__(self, *exception: object) -> None:
         selection = self._selection
         selection.depth -= 1
-        # Going back to device 0 would take memory on it, which our own threads have no use for.
-        if not selection.depth and selection.previous != self.ordinal and not _is_own_thread():
-            self.binding.select(selection.previous)
+        if not selection.depth and selection.undo is not None:
+            selection.undo()
 
     def new_stream(self) -> int:
         try:
@@ -101,6 +101,8 @@ class Device:
                 handle = self.binding.new_event()
             event = Event(self, handle, stream)
             self.binding.record(handle, stream)
+            if self.binding.capture_blocks_events and stream != DEFAULT_STREAM:
+                self._relay(handle, stream)
         if self.binding.query_event is None:
             self._observe(event)
         return event
@@ -128,6 +130,16 @@ class Device:
                 return
             backoff.idle(f"a wait for {self}")
 
+    def _relay(self, event: int, stream: int) -> None:
+        """Move an event to a stream that only waits for it, and that so is never captured."""
+        with self._relaying:
+            relays = self._relays
+            if stream not in relays:
+                is_full = len(relays) >= _MOST_RELAYS
+                relays[stream] = relays.pop(next(iter(relays))) if is_full else self.new_stream()
+            self.binding.stream_wait(relays[stream], event)
+            self.binding.record(event, relays[stream])
+
     def _observe(self, event: Event) -> None:
         """A runtime that can only block on an event gets a thread for each stream to do so."""
         fresh: SimpleQueue[Event] = SimpleQueue()
@@ -149,11 +161,7 @@ def device_of(binding: Binding, ordinal: int) -> Device:
 
 class _Selection(threading.local):
     depth = 0
-    previous = 0
-
-
-def _is_own_thread() -> bool:
-    return threading.current_thread().name.startswith("mpicoll")
+    undo: Callable[[], object] | None = None
 
 
 class Block:

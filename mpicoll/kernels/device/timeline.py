@@ -4,14 +4,15 @@ import os
 import threading
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ...errors import CollectiveTimeoutError, MpicollError, PeerError
 from ...runtime.watchdog import OUTPUT_DELAY, flush_output, say
 from ...transport.ring import Ring, hear_notices
+from . import launches
 from .binding import VendorError
-from .connection import Connection
-from .libraries import Library
+from .connection import VendorConnection
+from .libraries import ArrayLibrary
 from .memory import DeviceMemory
 from .runtime import Device, Event
 
@@ -33,10 +34,10 @@ class Timeline:
 
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
-        self.connections: list[Connection] = []
-        self.active: dict[Device, Connection] = {}
+        self.connections: list[VendorConnection] = []
+        self.active: dict[Device, VendorConnection] = {}
         """The connections of the devices that the ring now uses."""
-        self.libraries: dict[Library, None] = {}
+        self.libraries: dict[ArrayLibrary, None] = {}
         """Those whose arrays the ring has seen."""
         self.turn = threading.Lock()
         """Held from when ranks agree to use the vendor's library until this one has done so."""
@@ -60,6 +61,18 @@ class Timeline:
     @staticmethod
     def find(ring: Ring) -> "Timeline | None":
         return _timelines.get(ring)
+
+    def try_turn(self) -> bool:
+        """Take `turn` and the process's launch lock for a message, if both are free."""
+        if not self.turn.acquire(blocking=False):
+            return False
+        if not (locked := launches.try_lock(self)):
+            self.turn.release()
+        return locked
+
+    def end_turn(self) -> None:
+        launches.unlock(self)
+        self.turn.release()
 
     def compute_streams(self) -> list[DeviceMemory]:
         """The memory, with its current stream, of each library that the ring has seen."""
@@ -133,15 +146,19 @@ class Timeline:
             self._abort()
         elif now - self._failed_at > _NOTICE_SECONDS:
             # Aborting would hand undefined results to code that no exception can reach.
-            say(f"{self.ring.name(self.ring.rank)} ends the job, as no call can raise that error")
-            flush_output()
-            time.sleep(OUTPUT_DELAY)
-            os._exit(1)
+            self._end_job("no call can raise that error")
+
+    def _end_job(self, reason: str) -> NoReturn:
+        say(f"{self.ring.name(self.ring.rank)} ends the job, as {reason}")
+        flush_output()
+        time.sleep(OUTPUT_DELAY)
+        os._exit(1)
 
     def _diagnose(self, now: float) -> None:
         ring = self.ring
         for device in tuple(self._last):
-            device.binding.enter_watchdog()
+            with device:
+                device.binding.enter_watchdog()
         self._reap()
         if self._queued:
             since, what = self._progressed, self._oldest()
@@ -195,7 +212,8 @@ class Timeline:
             device.watchers.pop(self, None)
         for connection in self.connections:
             try:
-                connection.abort()
+                if not connection.abort():
+                    self._end_job(f"a thread is stuck inside {connection.device.binding.title}")
             except VendorError as error:
                 say(str(error))
 
