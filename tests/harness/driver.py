@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness import cores
 from tests.harness.jobs import run_ranks
 
 MOST_LAUNCHES = 8  # each failure costs one, and a broken build should not cost hours
@@ -31,7 +32,7 @@ class Batch:
             if self.launches == MOST_LAUNCHES:
                 return "failed", f"not run: {MOST_LAUNCHES} launches of {self.size} ranks failed"
             self.launches += 1
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as folder, cores.taken(self.config, self.size > 1):
                 self._launch(Path(folder))
         return self.results[nodeid]
 
@@ -40,6 +41,7 @@ class Batch:
         job = run_ranks(
             self.size,
             *("-m", "pytest", "--with-mpi", "--slow", "-q", "--tb=short", "-pno:cacheprovider"),
+            "-pno:xdist",
             f"--rank-reports={folder}",
             f"--hang-seconds={self.config.option.hang_seconds}",
             *dict.fromkeys(nodeid.split("::")[0] for nodeid in self.pending),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import driver
+from tests.harness import cores, driver
 from tests.harness.rank import Rank
 
 
@@ -14,7 +14,8 @@ def layouts(text):
     return found
 
 
-def pytest_addoption(parser):
+def pytest_addoption(parser, pluginmanager):
+    pluginmanager.register(cores)
     add = parser.getgroup("mpicoll").addoption
     add("--slow", action="store_true", help="also run the tests marked slow")
     add(

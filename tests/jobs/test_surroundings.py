@@ -67,6 +67,7 @@ def test_a_wrong_launcher_is_refused_but_not_a_lone_process_in_an_allocation():
         assert line.endswith(" 5")
 
 
+@pytest.mark.all_cores
 def test_process_vm_readv_denied_on_one_rank():
     job = run_ranks(2, *SURROUNDINGS, "denied_reads")
     assert succeeds(job) == ["shm may pull: 0"] * 2 and not job.stderr
@@ -92,6 +93,7 @@ def test_no_writable_cache():
     assert succeeds(run_ranks(2, *SURROUNDINGS, "no_cache", timeout=300)) == ["shm"] * 2
 
 
+@pytest.mark.all_cores
 def test_five_ranks_on_two_cores_do_not_spin_each_other_to_a_halt():
     cores = sorted(os.sched_getaffinity(0))[:2]
     succeeds(run_ranks(5, *SURROUNDINGS, "crowded", *cores, timeout=180))
@@ -119,6 +121,7 @@ def test_nothing_leaks(backend):
             assert min(b - a for a, b in pairwise(samples)) <= allowed.get(name, 0), line
 
 
+@pytest.mark.all_cores
 @pytest.mark.parametrize("backend", HOST_BACKENDS)
 @pytest.mark.parametrize(("ranks", "operations"), [(3, 1500), pytest.param(5, 10_000, marks=slow)])
 def test_stress(backend, ranks, operations):
