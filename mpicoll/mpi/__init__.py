@@ -17,13 +17,14 @@ def wrap(mpi_comm: Any) -> Any:
 
 
 def install() -> None:
-    """Replace `MPI.COMM_WORLD` and `MPI.COMM_SELF` by wrapped communicators. Call it on all ranks.
+    """Run the collectives of all mpi4py communicators on mpicoll, as `mpicoll run` does.
 
-    It imports `mpi4py.MPI`, which starts MPI as `mpi4py.rc` says. A second call does nothing.
+    All ranks must call it, at the same place among their collectives. It imports `mpi4py.MPI`,
+    which starts MPI as `mpi4py.rc` says. A second call does nothing.
     """
     # First, since under `mpicoll run` this import calls `install` itself.
     from mpi4py import MPI  # noqa: F401
 
-    from . import communicators
+    from . import installation
 
-    communicators.replace_predefined()
+    installation.install()

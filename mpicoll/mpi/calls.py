@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from types import ModuleType
 from typing import Any
@@ -23,6 +23,10 @@ class Method:
     parameters: tuple[str, ...]
     number: int = field(default_factory=count().__next__)
 
+    @property
+    def nonblocking(self) -> str:
+        return f"I{self.name.lower()}"
+
 
 def _methods(module: ModuleType, names: str) -> dict[str, Method]:
     found = {}
@@ -41,3 +45,8 @@ ON_ARRAYS = _methods(
 ON_OBJECTS = _methods(
     objects, "bcast gather scatter allgather alltoall reduce allreduce scan exscan"
 )
+NONBLOCKING = {
+    name: replace(each, name=each.nonblocking, on_mpi=getattr(MPI.Intracomm, each.nonblocking))
+    for name, each in ON_ARRAYS.items()
+}
+"""By the name of the blocking form."""

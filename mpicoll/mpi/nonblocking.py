@@ -1,8 +1,9 @@
 """Nonblocking collectives: work on the ring's stream, behind a generalised request of MPI's."""
 
+import functools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,39 +11,33 @@ from mpi4py import MPI
 
 from ..dispatch.work import Work
 from ..transport.waiting import Backoff
-from .arrays import RING_OPERATORS, Prepared
-from .buffers import Unsupported
-from .calls import Method
-from .route import Route
+from .arrays import RING_OPERATORS
+from .calls import NONBLOCKING, Method
+from .route import INVALID, Route
 
 
 class Request(MPI.Request):
     """A request that any of MPI's waits and tests completes. Its own `Wait` is the fastest."""
 
     _work: Work[None] | None = None
-    _errors: list[Exception]
+    _errors: Sequence[Exception] = ()
 
     def Wait(self, status: Any = None) -> Any:
         """Wait for the collective, running it on this thread if it has not begun."""
-        if self._work is not None:
-            self._work.wait()
-        return self._end(super().Wait, status)
+        self._lend_thread()
+        return _raising_own([self], super().Wait, status)
 
     def wait(self, status: Any = None) -> None:
         """As `Wait`."""
         self.Wait(status)
 
-    def Test(self, status: Any = None) -> bool:
+    def Test(self, status: Any = None) -> Any:
         """Whether the collective has ended."""
-        return bool(self._end(super().Test, status))
+        return _raising_own([self], super().Test, status)
 
-    def _end(self, complete: Callable[[Any], Any], status: Any) -> Any:
-        try:
-            return complete(status)
-        except MPI.Exception:
-            if getattr(self, "_errors", None):
-                raise self._errors[0] from None
-            raise
+    def _lend_thread(self) -> None:
+        if self._work is not None:
+            self._work.wait()
 
 
 class Starter:
@@ -90,18 +85,11 @@ class Starter:
                     return
 
 
-def start(route: Route, method: Method, arguments: tuple[Any, ...], nonblocking: Method) -> Any:
-    """Begin the `nonblocking` form of `method`, and return its request. Waits for no rank."""
-    call: Prepared | str = ""
-    if (reason := _seen_by_all(route, method, arguments)) is None:
-        try:
-            call = method.prepare(route, *arguments)
-        except Unsupported as unsupported:
-            call = unsupported.args[0]
-        except Exception:
-            reason = "the arguments are not valid"
-    if reason is not None:
-        return route.leave(nonblocking, arguments, reason, route.mpi)
+def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
+    """Begin the nonblocking form of `method`, and return its request. Waits for no rank."""
+    reason = _seen_by_all(route, method, arguments)
+    if reason or (call := route.prepare(method, arguments)) is INVALID:
+        return route.leave(NONBLOCKING[method.name], arguments, reason or INVALID, route.mpi)
 
     # MPI may yet get the call, after the program has changed its counts or freed its datatypes.
     datatypes: list[Any] = []
@@ -136,6 +124,32 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], nonblocking:
         assert route.ring is not None
         request._work = route.ring.enqueue(job)
     return request
+
+
+def lending_thread(wait_all: Callable[..., Any]) -> Any:
+    """`Waitall`, which first runs mpicoll's calls here: that saves a switch between threads."""
+
+    @functools.wraps(wait_all)
+    def lending(cls: type, requests: Any, statuses: Any = None) -> Any:
+        if Request not in map(type, requests):
+            return wait_all(requests, statuses)
+        ours = [request for request in requests if type(request) is Request]
+        for request in ours:
+            request._lend_thread()
+        return _raising_own(ours, wait_all, requests, statuses)
+
+    return classmethod(lending)
+
+
+def _raising_own(requests: Iterable[Request], complete: Callable[..., Any], *arguments: Any) -> Any:
+    """Raise a collective's own error, of which MPI keeps only a code."""
+    try:
+        return complete(*arguments)
+    except MPI.Exception:
+        for request in requests:
+            if request._errors:
+                raise request._errors[0] from None
+        raise
 
 
 def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> str | None:

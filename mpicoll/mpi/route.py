@@ -1,16 +1,11 @@
-"""One MPI communicator's ring, and how its ranks decide whether mpicoll or MPI runs a call.
+"""An MPI communicator's ring, and the way of each call to that or to MPI."""
 
-A rank that can run a call on the ring simply does. One that cannot casts a ballot, which is a tiny
-collective of its own. If all do the same, that is the whole cost. If not, the ring's agreement
-fails with nothing written, and the ranks compare their calls, which is slow. So once a call has
-gone to MPI, all ranks vote before each call of that name, until many in a row have stayed.
-"""
-
+import atexit
 import os
+import threading
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
 from ..communicator import Communicator
@@ -18,153 +13,195 @@ from ..errors import MismatchError, PeerError
 from ..settings import UNSET
 from ..world import init
 from .arrays import Prepared
-from .buffers import NUMBERS, OPAQUE, Unsupported
+from .buffers import Unsupported
 from .calls import Method
-from .settlement import DIFFERENT_TYPES, describe, settle
+from .settlement import describe, settle
+from .voting import Poll
 
-_VOTES_AFTER_DOUBT = 1000
+DISAGREEMENTS = (MismatchError, PeerError, ValueError, TypeError)
+"""What a failed agreement raises, on one rank or another."""
+INVALID = "the arguments are not valid"
+INTERNAL = "the communicator is mpicoll's own"
+_ENDING = "the program is ending"
 _MOST_RINGS = 128
 """Each ring takes one of MPI's communicators, of which MPICH has 2048 for the whole program."""
 
-_routes: dict[int, "Route"] = {}
+routes: dict[int, "Route"] = {}
+"""By MPI handle, since many objects of mpi4py's can stand for one communicator."""
+direct: dict[int, Communicator] = {}
+"""By MPI handle, the rings that take a call with no vote and no wait for a starter."""
+this_thread = threading.local()
+"""Has `refusal` while the communicators that it uses are not the program's."""
+_is_ending = False
 
 
 class Route:
-    """What all the wrappers of one MPI communicator share."""
-
-    def __init__(self, mpi: Any, refusal: str | None = None) -> None:
+    def __init__(self, mpi: Any, refusal: str | None) -> None:
         self.mpi = mpi
-        """The communicator, as mpi4py's own class."""
-        self.rank: int = mpi.rank if mpi else 0
-        self.size: int = mpi.size if mpi else 0
-        self.refusal = refusal or ("the communicator has one rank" if self.size == 1 else None)
+        self.refusal = refusal
         """Why MPI runs every call."""
+        self.rank: int = 0 if refusal else mpi.rank
+        self.size: int = 0 if refusal else mpi.size
         self.ring: Communicator | None = None
-        self.doubts: dict[str, int] = {}
-        """For the calls that need a vote, how many more will."""
         self.starter: Any = None
-        """The nonblocking calls that were made before there was a ring."""
+        """Runs the nonblocking calls that are made before there is a ring."""
         self.spare: Any = None
-        """A duplicate, on which the background thread calls MPI."""
-        self._own_vote, self._votes = bytearray(2), bytearray(2 * self.size)
-        self._ballot = np.frombuffer(self._own_vote, OPAQUE)
-        self._ballots = np.frombuffer(self._votes, OPAQUE)
+        """A duplicate, on which a background thread calls MPI."""
+        self._blocking = Poll(self.size, self.review)
+        self._background = Poll(self.size)
 
     def run(self, method: Method, arguments: tuple[Any, ...]) -> Any:
         """Run a blocking collective."""
         if self.starter is not None:
             self.starter.join()
             self.starter = None
+            self.review()
         if self.refusal:
             return self.leave(method, arguments, self.refusal, self.mpi)
-        call: Prepared | str
-        try:
-            call = method.prepare(self, *arguments)
-        except Unsupported as reason:
-            call = reason.args[0]
-        except Exception:
-            if method.name.islower():
-                raise
-            call = ""
-        if not call:  # mpi4py has the right error for it, and raises that on this rank alone.
-            return self.leave(method, arguments, "the arguments are not valid", self.mpi)
+        if (call := self.prepare(method, arguments)) is INVALID:
+            # mpi4py has the right error for it, and raises that on this rank alone.
+            return self.leave(method, arguments, INVALID, self.mpi)
         if self.ring is None:
             self.open(self.mpi)
+            self.review()
         return self.carry_out(method, arguments, call, False)
 
+    def prepare(self, method: Method, arguments: tuple[Any, ...]) -> Prepared | str:
+        """The call for the ring, or why this rank has none. Local."""
+        try:
+            return method.prepare(self, *arguments)
+        except Unsupported as reason:
+            return str(reason)
+        except Exception:
+            if method.name.islower():  # The pickler's error: a second try might not repeat it.
+                raise
+            return INVALID
+
     def carry_out(
-        self, method: Method, arguments: tuple[Any, ...], call: Prepared | str, background: bool
+        self, method: Method, arguments: tuple[Any, ...], call: Any, background: bool
     ) -> Any:
-        """Run `call` on the ring if all ranks can, or else on MPI."""
-        ring, reason = self.ring, self.refusal
-        if ring is not None:
+        """Run what `prepare` gave on the ring if all ranks can, or else on MPI."""
+        if (ring := self.ring) is None:
+            reason = self.refusal
+        else:
+            poll = self._background if background else self._blocking
+            reason = rest = None
             try:
-                if type(call) is str or method.name in self.doubts:
-                    reason = self._vote(ring, method, call)
+                if type(call) is str or method.name in poll.doubts:
+                    reason = poll.vote(ring, method, call)
                 if reason is None:
-                    rest = call[0](ring)  # type: ignore[operator]
+                    rest = call[0](ring)
             except Unsupported as seen_by_all:
-                reason = seen_by_all.args[0]
-            except (MismatchError, PeerError, ValueError, TypeError) as error:
-                if isinstance(error, PeerError) and not error.rejections:
-                    raise
-            else:
-                if reason is None:
-                    return rest() if type(rest) is partial else None
+                reason = str(seen_by_all)
+            except DISAGREEMENTS as error:
+                reason = self._settle(poll, method, arguments, call, error)
             if reason is None:
-                reason = settle(ring, describe(method, arguments, call))
-                self.doubts[method.name] = _VOTES_AFTER_DOUBT
+                return rest() if type(rest) is partial else None
             if background and self.spare is None:
                 self.spare = ring.to_mpi4py()
-        assert reason is not None
         return self.leave(method, arguments, reason, self.spare if background else self.mpi)
 
-    def leave(self, method: Method, arguments: tuple[Any, ...], reason: str, mpi: Any) -> Any:
+    def recover(self, method: Method, arguments: tuple[Any, ...], error: Exception) -> Any:
+        """Go on with a call that was given to the ring unchecked, and ended in `error`."""
+        call = self.prepare(method, arguments)
+        reason = self._settle(self._blocking, method, arguments, call, error)
+        return self.leave(method, arguments, reason, self.mpi)
+
+    def leave(self, method: Method, arguments: tuple[Any, ...], reason: Any, mpi: Any) -> Any:
         """Have MPI run the call. `reason` is for the profile, which wraps this."""
         return method.on_mpi(mpi, *arguments)
 
     def open(self, mpi: Any) -> None:
         """Make the ring, from the communicator or a duplicate. Collective."""
         ring = init(mpi, timeout=UNSET if os.getenv("MPICOLL_TIMEOUT") else None)
-        others = sum(route.ring is not None for route in tuple(_routes.values()))
+        _watch_finalize()
+        others = sum(route.ring is not None for route in tuple(routes.values()))
         if ring.allreduce(others, "max") < _MOST_RINGS:
             self.ring = ring
         else:
             ring.close()
             self.refusal = f"{_MOST_RINGS} other communicators have rings"
 
+    def review(self) -> None:
+        """Bring `direct` up to date."""
+        if self.ring is None or self.refusal or self.starter or self._blocking.doubts:
+            direct.pop(self.mpi.handle, None)
+        else:
+            direct[self.mpi.handle] = self.ring
+
     def close(self) -> None:
         """Finish the nonblocking calls, and give up the ring."""
-        if self.starter is not None:
-            self.starter.join()
-        if self.ring is not None:
-            self.ring.close()
-        if self.spare is not None:
-            self.spare.free()
-        if _routes.get(self.mpi.handle) is self:
-            del _routes[self.mpi.handle]
-        self.ring = self.starter = self.spare = None
-        self.mpi, self.refusal = MPI.Intracomm(), "the communicator is freed"
+        if routes.get(self.mpi.handle) is self:
+            del routes[self.mpi.handle]
+            direct.pop(self.mpi.handle, None)
+            if self.starter is not None:
+                self.starter.join()
+            if self.ring is not None:
+                self.ring.close()
+            if self.spare is not None:
+                self.spare.free()
 
-    def _vote(self, ring: Communicator, method: Method, call: Prepared | str) -> str | None:
-        """Why MPI is to run the call, or None if all ranks can run it, and on one dtype."""
-        own, votes, name = self._own_vote, self._votes, method.name
-        own[0], own[1] = method.number, 0 if isinstance(call, str) else NUMBERS[call[1]]
-        ring.allgather(self._ballot, out=self._ballots)
-        if votes != own * self.size:
-            if votes[::2] != own[:1] * self.size:
-                raise MismatchError("the ranks vote on different calls")
-        elif own[1]:
-            self.doubts[name] -= 1
-            if not self.doubts[name]:
-                del self.doubts[name]
-            return None
-        self.doubts[name] = _VOTES_AFTER_DOUBT
-        if isinstance(call, str):
-            return call
-        return "another rank cannot run it" if 0 in votes[1::2] else DIFFERENT_TYPES
+    def _settle(
+        self, poll: Poll, method: Method, arguments: tuple[Any, ...], call: Any, error: Exception
+    ) -> str:
+        if isinstance(error, PeerError) and not error.rejections:
+            raise error
+        assert self.ring is not None
+        reason = settle(self.ring, describe(method, arguments, call))
+        poll.doubt(method.name)
+        return reason
+
+
+def close_route(comm: Any) -> None:
+    """Before `comm` is freed. MPI itself may call back much later, from anywhere."""
+    if comm != MPI.COMM_WORLD and (route := routes.get(comm.handle)) is not None:
+        route.close()
 
 
 def route_of(comm: Any) -> Route:
-    """The route of an intracommunicator. Local."""
-    if (route := _routes.get(comm.handle)) is not None:
+    """The route of a communicator. Local."""
+    if (route := routes.get(comm.handle)) is not None:
         return route
-    mpi = MPI.Intracomm(comm)
-    if not mpi:
-        return Route(mpi, "the communicator is null")
-    route = _routes[mpi.handle] = Route(mpi)
+    mpi = MPI.Comm(comm)
+    if not mpi or not MPI.Is_initialized() or MPI.Is_finalized() or _is_ending:
+        return Route(comm, _ENDING if _is_ending else "the communicator is null, or of a session")
+    if mpi.Is_intra():
+        mpi = MPI.Intracomm(mpi)
+    route = routes[mpi.handle] = Route(mpi, getattr(this_thread, "refusal", None) or _refusal(mpi))
     if mpi != MPI.COMM_WORLD and mpi != MPI.COMM_SELF:
         mpi.Set_attr(_keyval(), route)
     return route
 
 
-def close_route(comm: Any) -> None:
-    """Close the route of a communicator that is about to be freed, if it has one."""
-    if comm != MPI.COMM_WORLD and (route := _routes.get(comm.handle)) is not None:
-        route.close()
+def _refusal(mpi: Any) -> str | None:
+    if mpi.Is_inter():
+        return "it is an intercommunicator"
+    if mpi.size == 1:
+        return "the communicator has one rank"
+    group, world = mpi.Get_group(), MPI.COMM_WORLD.Get_group()
+    has_strangers = MPI.UNDEFINED in group.Translate_ranks(None, world)
+    group.Free()
+    world.Free()
+    return "some ranks are of another job, which need not run mpicoll" if has_strangers else None
 
 
 @cache
 def _keyval() -> int:
-    """Closes the ring of a communicator that a C library, or mpi4py's own class, frees."""
+    """Closes the ring of a communicator, whoever frees that."""
     return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, route: route.close())
+
+
+@cache
+def _watch_finalize() -> None:
+    # MPI_Finalize deletes the newest attribute first, so this runs before the rings are left.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _end()), True)
+
+
+@atexit.register
+def _end() -> None:
+    """The rings are about to be left, but exit handlers and finalizers may still make calls."""
+    global _is_ending
+    _is_ending = True
+    direct.clear()
+    for route in tuple(routes.values()):
+        route.refusal = route.refusal or _ENDING

@@ -67,7 +67,7 @@ def settle(ring: Communicator, mine: Description) -> str:
         f"{mine.name}: the ranks' calls do not fit together, so nothing was written:\n"
         + "\n".join(lines)
         + "\nAll ranks of a communicator must make the same collectives in the same order."
-    )
+    ) from None
 
 
 def _any(counts: Counts) -> bool:

@@ -1,0 +1,57 @@
+"""How the ranks find out cheaply that MPI has to run a call.
+
+A rank that can run a call on the ring simply does. One that cannot casts a ballot, which is a tiny
+collective of its own. If all do the same, that is the whole cost. If not, the ring's agreement
+fails with nothing written, and the ranks compare their calls, which is slow. So once a call has
+gone to MPI, all ranks vote before each call of that name, until many in a row have stayed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..communicator import Communicator
+from ..errors import MismatchError
+from .buffers import NUMBERS, OPAQUE
+from .calls import Method
+from .settlement import DIFFERENT_TYPES
+
+_VOTES_AFTER_DOUBT = 1000
+
+
+class Poll:
+    """The votes on one sequence of calls. Its state is the same on all ranks."""
+
+    def __init__(self, size: int, on_change: Callable[[], None] = lambda: None) -> None:
+        self.doubts: dict[str, int] = {}
+        """For the calls that need a vote, how many more will."""
+        self._size, self._on_change = size, on_change
+        self._own, self._all = bytearray(2), bytearray(2 * size)
+        self._own_array = np.frombuffer(self._own, OPAQUE)
+        self._all_array = np.frombuffer(self._all, OPAQUE)
+
+    def doubt(self, name: str) -> None:
+        is_new = name not in self.doubts
+        self.doubts[name] = _VOTES_AFTER_DOUBT
+        if is_new:
+            self._on_change()
+
+    def vote(self, ring: Communicator, method: Method, call: Any) -> str | None:
+        """Why MPI is to run the call, or None if all ranks can run it, and on one dtype."""
+        own, everyone, name = self._own, self._all, method.name
+        own[0], own[1] = method.number, 0 if type(call) is str else NUMBERS[call[1]]
+        ring.allgather(self._own_array, out=self._all_array)
+        if everyone != own * self._size:
+            if everyone[::2] != own[:1] * self._size:
+                raise MismatchError("the ranks vote on different calls")
+        elif own[1]:
+            self.doubts[name] -= 1
+            if not self.doubts[name]:
+                del self.doubts[name]
+                self._on_change()
+            return None
+        self.doubt(name)
+        if type(call) is str:
+            return call
+        return "another rank cannot run it" if 0 in everyone[1::2] else DIFFERENT_TYPES
