@@ -138,22 +138,12 @@ def scatterv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
     return lambda ring: ring.scatterv(x, counts, root=root, out=out), x.dtype, counts, len(out)
 
 
-def alltoallv(
-    place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blocks] = uneven
-) -> Prepared:
-    out = parse(recvbuf, True, place.size)
-    sent = out if sendbuf is IN_PLACE or sendbuf is None else parse(sendbuf, False, place.size)
-    x = _alike(sent.pack(), out)
-
-    def step(ring: Communicator) -> Any:
-        _, counts = ring.alltoallv(x, sent.counts, out=out.joined, return_counts=True)
-        return partial(_fill, ring, out, counts)
-
-    return step, x.dtype, sent.counts, out.counts
+def alltoallv(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
+    return _exchange(place, sendbuf, recvbuf, uneven)
 
 
 def alltoallw(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
-    return alltoallv(place, sendbuf, recvbuf, mixed)
+    return _exchange(place, sendbuf, recvbuf, mixed)
 
 
 def allreduce(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
@@ -193,6 +183,18 @@ def reduce_scatter_block(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> P
 
 def reduce_scatter(place: Place, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) -> Prepared:
     raise Unsupported("mpicoll lacks this call")
+
+
+def _exchange(place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blocks]) -> Prepared:
+    out = parse(recvbuf, True, place.size)
+    sent = out if sendbuf is IN_PLACE or sendbuf is None else parse(sendbuf, False, place.size)
+    x = _alike(sent.pack(), out)
+
+    def step(ring: Communicator) -> Any:
+        _, counts = ring.alltoallv(x, sent.counts, out=out.joined, return_counts=True)
+        return partial(_fill, ring, out, counts)
+
+    return step, x.dtype, sent.counts, out.counts
 
 
 def _own(place: Place, array: Array) -> Array:

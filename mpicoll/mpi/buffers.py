@@ -242,7 +242,7 @@ def _import(tensor: Any, dtype: DType | None) -> Array:
         raise Unsupported("the buffer is on a device")
     try:
         return np.frombuffer(memory, np.from_dlpack(tensor).dtype if dtype is None else BYTE)
-    except (BufferError, RuntimeError, TypeError):
+    except Exception:  # NumPy lacks some of DLPack's types.
         raise Unsupported(_NO_DTYPE) from None
 
 

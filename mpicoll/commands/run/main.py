@@ -4,7 +4,9 @@ This file is run by its path, and loads neither NumPy nor MPI. So whatever the p
 it imports them, such as `mpi4py.rc` or OMP_NUM_THREADS, still takes effect.
 """
 
+import atexit
 import builtins
+import functools
 import importlib.util
 import json
 import os
@@ -43,8 +45,17 @@ class AfterImport:
         return spec  # type: ignore[no-any-return]
 
 
-def _install(_: ModuleType) -> None:
-    importlib.import_module("mpicoll.mpi").install()
+@functools.cache
+def _profile() -> Any:
+    module = importlib.import_module("mpicoll.commands.run.profile")
+    return module.Profile(options["profile"], options["profile_json"])
+
+
+def _install(MPI: ModuleType) -> None:
+    mpi = importlib.import_module("mpicoll.mpi")
+    if is_profiled:
+        _profile().watch_mpi4py(MPI)
+    mpi.install()
 
 
 def _complete_rendezvous(module: Any) -> None:
@@ -117,6 +128,9 @@ if __name__ == "__main__":
         del sys.path[0]
     if importlib.util.find_spec("mpicoll") is None:  # Run from a clone that is not installed.
         sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
+    if is_profiled := options["profile"] or options["profile_json"]:
+        AfterImport("mpicoll", lambda _: _profile())
+        atexit.register(lambda: importlib.import_module("mpicoll") and _profile().report())
     AfterImport("mpi4py.MPI", _install)
     AfterImport("torch.distributed.rendezvous", _complete_rendezvous)
     try:
