@@ -4,8 +4,9 @@ import click
 
 from ._version import __version__
 from .commands.bench.command import command as bench
-from .commands.check.command import check, info
+from .commands.check.command import check
 from .commands.conformance.command import command as conformance
+from .commands.info import info
 from .commands.run.command import command as run
 from .commands.stress.command import command as stress
 
