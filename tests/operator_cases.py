@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from mpicoll import ops
 from mpicoll.conformance.inputs import values
@@ -293,3 +294,38 @@ def check_converted(comm, convert, restore, dtypes, mutable=True):
                     case.check(None if expected is None else restore(y), expected)
         for order in (ops.c_wait_compute, ops.c_wait_comm, ops.barrier):
             assert order(ops.c_sync_calc_stream(x), comm.ring_id) is x
+
+
+def assert_parameters_are_guarded(comm, framework, as_parameter, as_tensor, differentiable):
+    """Each operator refuses a parameter, and each remedy that the error gives works."""
+    for case in (case for case in CASES if not case.name.endswith("_grad")):
+        x, *others = case.inputs(comm.rank, comm.size, "float64")
+        parameter, expected = as_parameter(as_tensor(x)), case.expected(comm, "float64")
+
+        def check(result, case=case, expected=expected):
+            if isinstance(result, tuple):
+                result, expected = result[1], expected[1]
+            if expected is not None:
+                case.check(result.detach().numpy(), expected)
+
+        with pytest.raises(ValueError, match=f"^{case.name}: .* would be lost") as refusal:
+            case.call(comm, parameter, *others)
+        offered = f"mpicoll.{framework.__name__}.ops.{case.name}" in str(refusal.value)
+        assert offered == bool(ops.gradient_of(case.name, **case.attributes(comm)))
+        if offered:
+            result = getattr(differentiable, case.name)(parameter, *others, **case.attributes(comm))
+            check(result)
+            (result[1] if isinstance(result, tuple) else result).sum().backward()
+            assert tuple(parameter.grad.shape) == x.shape
+        check(case.call(comm, parameter.detach(), *others))
+        with framework.no_grad():
+            check(case.call(comm, parameter, *others))
+        if case in cases_with("use_calc_stream"):
+            with pytest.raises(ValueError, match="would be lost"):
+                case.call(comm, parameter, *others, use_calc_stream=False).wait()
+            with framework.no_grad():
+                work = case.call(comm, parameter, *others, use_calc_stream=False)
+            check(work.wait())
+        if case.name.startswith(("c_allreduce", "c_broadcast", "partial_allgather")):
+            assert case.call(comm, parameter, out=parameter) is parameter
+            check(parameter)

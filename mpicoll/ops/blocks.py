@@ -3,10 +3,9 @@
 from typing import Any
 
 from ..collectives import ALLGATHER, ALLTOALL, BROADCAST, REDUCE_SCATTER, SCATTER
-from ..dispatch.work import Work
 from .attributes import ring
 from .declarations import Gradient, as_collective, declare
-from .queueing import when_ready
+from .queueing import is_indirect, when_ready
 
 
 @declare(as_collective(BROADCAST), Gradient("c_reduce_sum", renamed={"root_id": "root"}))
@@ -19,7 +18,7 @@ def c_broadcast(
     like: Any = None,
 ) -> Any:
     """The root's `x`, on every rank. The others may pass None, and `like` for its type."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("c_broadcast", locals())
     return ring("c_broadcast", ring_id).broadcast(
         x, root=root, out=out, like=like, async_op=not use_calc_stream
@@ -35,7 +34,7 @@ def c_allgather(
     out: Any = None,
 ) -> Any:
     """All ranks' `x`, concatenated on axis 0 in rank order."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("c_allgather", locals())
     return ring("c_allgather", ring_id, nranks).allgather(x, out=out, async_op=not use_calc_stream)
 
@@ -49,7 +48,7 @@ def c_reducescatter(
     out: Any = None,
 ) -> Any:
     """On rank r, block r of axis 0 of the sum of all ranks' `x`."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("c_reducescatter", locals())
     return ring("c_reducescatter", ring_id, nranks).reduce_scatter(
         x, out=out, async_op=not use_calc_stream
@@ -67,7 +66,7 @@ def c_scatter(
     like: Any = None,
 ) -> Any:
     """On rank r, block r of axis 0 of the root's `x`. The others may pass None."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("c_scatter", locals())
     return ring("c_scatter", ring_id, nranks).scatter(
         x, root=root, out=out, like=like, async_op=not use_calc_stream
@@ -83,6 +82,6 @@ def alltoall(
     out: Any = None,
 ) -> Any:
     """Block j of rank r's result is block r of rank j's `x`, on axis 0."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("alltoall", locals())
     return ring("alltoall", ring_id, nranks).alltoall(x, out=out, async_op=not use_calc_stream)

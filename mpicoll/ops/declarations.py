@@ -1,7 +1,7 @@
 """The record that declares an operator, and the questions that are answered from it."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -49,29 +49,26 @@ class Gradient:
 GradientRule = Gradient | Callable[[Arguments], Gradient | None] | None
 
 
+@dataclass(eq=False)
 class Operator:
     """One operator: its function, inputs, attributes, shape rule and gradient."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        inputs: tuple[str, ...],
-        outputs: tuple[str, ...],
-        shape: ShapeRule,
-        gradient: GradientRule,
-    ) -> None:
-        self.name = function.__name__
-        self.function = function
-        self.inputs = inputs
-        self.outputs = outputs
-        self.shape = shape
-        self._gradient = gradient
-        self.signature = inspect.signature(function)
+    function: Callable[..., Any]
+    shape: ShapeRule
+    _gradient: GradientRule
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    is_local: bool
+    """Whether it runs without the other ranks."""
+
+    def __post_init__(self) -> None:
+        self.name = self.function.__name__
+        self.signature = inspect.signature(self.function)
         self.parameters = tuple(self.signature.parameters)
         self.defaults = {
             name: parameter.default
             for name, parameter in self.signature.parameters.items()
-            if name not in inputs
+            if name not in self.inputs
         }
         """Each parameter that is not an input, with its default."""
 
@@ -98,14 +95,16 @@ OPERATORS: dict[str, Operator] = {}
 def declare(
     shape: ShapeRule,
     gradient: GradientRule = None,
-    inputs: Iterable[str] = ("x",),
-    outputs: Iterable[str] = ("out",),
+    inputs: tuple[str, ...] = ("x",),
+    outputs: tuple[str, ...] = ("out",),
+    is_local: bool = False,
 ) -> Callable[[Function], Function]:
     """Record a function as an operator. It is not wrapped, so calls cost nothing more."""
 
     def record(function: Function) -> Function:
-        operator = Operator(function, tuple(inputs), tuple(outputs), shape, gradient)
-        OPERATORS[operator.name] = operator
+        OPERATORS[function.__name__] = Operator(
+            function, shape, gradient, inputs, outputs, is_local
+        )
         return function
 
     return record

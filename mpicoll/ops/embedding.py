@@ -9,8 +9,9 @@ from ..collectives import UNKNOWN, Shape
 from . import arithmetic, local
 from .attributes import at_least, fits, naming
 from .declarations import Arguments, Gradient, declare, shape_of
+from .queueing import keep_gradient
 
-_ROLES = ("w", "ids", "out_grad")
+_SUMMED = dtypes.FLOATS + dtypes.COMPLEXES
 
 
 def _check(table: Shape, start_index: Any, vocab_size: Any) -> tuple[int, int]:
@@ -41,6 +42,7 @@ def _looked_up_shape(arguments: Arguments) -> Shape:
     _looked_up_shape,
     Gradient("c_embedding_grad", receives="out_grad", saved=("w", "ids")),
     inputs=("w", "ids"),
+    is_local=True,
 )
 def c_embedding(w: Any, ids: Any, start_index: int = 0, vocab_size: int = -1) -> Any:
     """Row `id - start_index` of `w` for each of `ids`, and zeros for other ranks' ids. Local.
@@ -48,6 +50,7 @@ def c_embedding(w: Any, ids: Any, start_index: int = 0, vocab_size: int = -1) ->
     A negative id is an error, and so is one of `vocab_size` or more where that is given.
     """
     try:
+        keep_gradient("c_embedding", w)
         weights, wanted = local.adopt(w, "w"), local.integers(ids, "ids")
         rows = _own_rows(weights.data.shape, wanted, start_index, vocab_size)
     except (TypeError, ValueError) as error:
@@ -70,7 +73,7 @@ def _table_shape(arguments: Arguments) -> Shape:
     return table
 
 
-@declare(_table_shape, inputs=_ROLES)
+@declare(_table_shape, inputs=("w", "ids", "out_grad"), is_local=True)
 def c_embedding_grad(
     w: Any, ids: Any, out_grad: Any, start_index: int = 0, vocab_size: int = -1
 ) -> Any:
@@ -79,8 +82,8 @@ def c_embedding_grad(
         weights, wanted = local.adopt(w, "w"), local.integers(ids, "ids")
         grad, shape = local.adopt(out_grad, "out_grad"), weights.data.shape
         rows = _own_rows(shape, wanted, start_index, vocab_size)
-        dtype = local.floats(weights, "w")
-        local.floats(grad, "out_grad")
+        dtype = local.floats(weights, "w", _SUMMED)
+        local.floats(grad, "out_grad", _SUMMED if dtype.kind == "c" else dtypes.FLOATS)
         _check_grad(shape, wanted.shape, grad.data.shape)
     except (TypeError, ValueError) as error:
         raise naming("c_embedding_grad", error) from None

@@ -13,12 +13,11 @@ from .. import arrays
 from ..arrays import Operand
 from ..collectives import UNKNOWN, Shape
 from ..communicator import Communicator
-from ..dispatch.work import Work
 from ..errors import MismatchError, name_ranks
 from . import local
 from .attributes import fits, ring
 from .declarations import Arguments, Gradient, declare, shape_of
-from .queueing import when_ready
+from .queueing import is_indirect, when_ready
 
 _COUNTS = ("local_count", "global_count")
 _NAMES = ("global_scatter", "global_gather")
@@ -83,7 +82,7 @@ def global_scatter(
     `x` holds `local_count[j * E + e]` rows for expert e of rank j, in that order.
     `global_count` is the `alltoall` of `local_count`.
     """
-    if not use_calc_stream or isinstance(x, Work):
+    if not use_calc_stream or is_indirect(x):
         return when_ready("global_scatter", locals())
     comm = ring("global_scatter", ring_id, nranks)
     source, routes = _agreed(_SCATTER, comm, x, local_count, global_count)
@@ -103,7 +102,7 @@ def global_gather(
     use_calc_stream: bool = True,
 ) -> Any:
     """The inverse of `global_scatter` with the same counts: rows go back where they came from."""
-    if not use_calc_stream or isinstance(x, Work):
+    if not use_calc_stream or is_indirect(x):
         return when_ready("global_gather", locals())
     comm = ring("global_gather", ring_id, nranks)
     source, routes = _agreed(_GATHER, comm, x, local_count, global_count)

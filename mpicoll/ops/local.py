@@ -126,11 +126,11 @@ def integers(value: Any, role: str) -> np.ndarray:
     return array.astype(np.int64, order="C", copy=False)
 
 
-def floats(operand: Operand, role: str) -> DType:
-    """The dtype of an input that must be real floating point."""
+def floats(operand: Operand, role: str, allowed: tuple[DType, ...] = dtypes.FLOATS) -> DType:
+    """The dtype of an input that must be floating point."""
     dtype = dtypes.native(operand.data.dtype)
-    if dtype not in dtypes.FLOATS:
-        raise TypeError(f"{role} must be one of {', '.join(map(str, dtypes.FLOATS))}; got {dtype}")
+    if dtype not in allowed:
+        raise TypeError(f"{role} must be one of {', '.join(map(str, allowed))}; got {dtype}")
     return dtype
 
 

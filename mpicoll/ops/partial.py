@@ -17,7 +17,7 @@ from . import local, messages
 from .attributes import at_least, naming, ring
 from .declarations import Arguments, declare, shape_of
 from .messages import Expected, expected, held_sends, ring_to
-from .queueing import when_ready
+from .queueing import is_indirect, when_ready
 
 _MOST_REPEATS = 1024
 _repeats: dict[Any, tuple[Any, DType, slice]] = {}
@@ -182,7 +182,7 @@ def partial_allgather(
     out: Any = None,
 ) -> Any:
     """An array shaped as `x`, whose flattened chunk j is that of rank j's `x`."""
-    if not use_calc_stream or isinstance(x, Work):
+    if not use_calc_stream or is_indirect(x, out):
         return when_ready("partial_allgather", locals())
     comm = ring("partial_allgather", ring_id, nranks, rank)
     array = x if type(x) is np.ndarray else local.peek(x)

@@ -7,12 +7,11 @@ import numpy as np
 
 from ..collectives import ALLREDUCE, REDUCE, Shape
 from ..communicator import Communicator
-from ..dispatch.work import Work
 from ..errors import MismatchError, name_ranks
 from . import local
 from .attributes import ring
 from .declarations import Arguments, Gradient, GradientRule, as_collective, declare
-from .queueing import when_ready
+from .queueing import is_indirect, when_ready
 
 _REDUCE_TYPES = {0: "sum", 1: "prod", 2: "max", 3: "min"}
 
@@ -34,9 +33,9 @@ def _allreduce(op: str, gradient: GradientRule = None) -> Callable[..., Any]:
         cond: Any = None,
         out: Any = None,
     ) -> Any:
-        if cond is None and not isinstance(x, Work):
+        if cond is None and not is_indirect(x, out):
             return ring(name, ring_id).allreduce(x, op, out=out, async_op=not use_calc_stream)
-        if not use_calc_stream or isinstance(x, Work):
+        if not use_calc_stream or is_indirect(x, out):
             return when_ready(name, locals())
         return _allreduce_if(name, ring(name, ring_id), x, op, cond, out)
 
@@ -69,7 +68,7 @@ def _reduce(op: str, gradient: GradientRule = None) -> Callable[..., Any]:
     def operator(
         x: Any, root_id: int = 0, ring_id: int = 0, use_calc_stream: bool = True, out: Any = None
     ) -> Any:
-        if isinstance(x, Work):
+        if is_indirect(x, out):
             return when_ready(name, locals())
         return ring(name, ring_id).reduce(
             x, op, root=root_id, out=out, async_op=not use_calc_stream
@@ -123,7 +122,7 @@ def c_allreduce(
     x: Any, reduce_type: int = 0, ring_id: int = 0, use_calc_stream: bool = True, out: Any = None
 ) -> Any:
     """All ranks' `x` reduced by `reduce_type`: 0 sum, 1 prod, 2 max, 3 min."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("c_allreduce", locals())
     comm = ring("c_allreduce", ring_id)
     try:

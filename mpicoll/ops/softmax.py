@@ -14,6 +14,7 @@ from ..errors import MismatchError, name_ranks
 from . import arithmetic, local
 from .attributes import fits, local_ring, naming, ring
 from .declarations import Arguments, Gradient, declare, shape_of
+from .queueing import keep_gradient
 
 _FORWARD, _BACKWARD = "c_softmax_with_cross_entropy", "c_softmax_with_cross_entropy_grad"
 
@@ -62,6 +63,7 @@ def c_softmax_with_cross_entropy(
     """
     comm = ring(_FORWARD, ring_id, nranks, rank)
     try:
+        keep_gradient(_FORWARD, logits)
         source, labels = local.adopt(logits, "logits"), local.integers(label, "label")
         dtype, shape = local.floats(source, "logits"), source.data.shape
         ignored = as_integer("ignore_index", ignore_index)
@@ -111,7 +113,7 @@ def _backward_shape(arguments: Arguments) -> Shape:
     return softmax
 
 
-@declare(_backward_shape, inputs=("softmax", "label", "loss_grad"))
+@declare(_backward_shape, inputs=("softmax", "label", "loss_grad"), is_local=True)
 def c_softmax_with_cross_entropy_grad(
     softmax: Any,
     label: Any,

@@ -5,14 +5,13 @@ from typing import Any
 
 from ..collectives import ALLGATHER, ALLREDUCE, SCATTER
 from ..communicator import Communicator
-from ..dispatch.work import Work
 from . import local
 from .attributes import local_ring, naming, ring
 from .declarations import Gradient, as_collective, declare, shape_of
-from .queueing import when_ready
+from .queueing import is_indirect, when_ready
 
 
-@declare(shape_of, Gradient("c_allreduce_sum"))
+@declare(shape_of, Gradient("c_allreduce_sum"), is_local=True)
 def c_identity(
     x: Any,
     ring_id: int = 0,
@@ -21,8 +20,8 @@ def c_identity(
     out: Any = None,
 ) -> Any:
     """A copy of `x`, whose gradient is summed over the ranks. Local."""
-    if not use_calc_stream:
-        return when_ready("c_identity", locals(), collective=False)
+    if not use_calc_stream or is_indirect(x, out):
+        return when_ready("c_identity", locals())
     ring("c_identity", ring_id)
     try:
         return local.copied(x, out)
@@ -35,7 +34,7 @@ def mp_allreduce_sum(
     x: Any, ring_id: int = 0, use_calc_stream: bool = True, out: Any = None
 ) -> Any:
     """The sum of all ranks' `x`, whose gradient passes through unchanged."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("mp_allreduce_sum", locals())
     return ring("mp_allreduce_sum", ring_id).allreduce(x, out=out, async_op=not use_calc_stream)
 
@@ -51,14 +50,14 @@ def c_concat(
     out: Any = None,
 ) -> Any:
     """All ranks' `x`, concatenated on the last axis in rank order."""
-    if isinstance(x, Work):
+    if is_indirect(x, out):
         return when_ready("c_concat", locals())
     return ring("c_concat", ring_id, nranks, rank).allgather(
         x, axis=-1, out=out, async_op=not use_calc_stream
     )
 
 
-@declare(as_collective(SCATTER, axis=-1), Gradient("c_concat"))
+@declare(as_collective(SCATTER, axis=-1), Gradient("c_concat"), is_local=True)
 def c_split(
     x: Any,
     ring_id: int = 0,
@@ -69,8 +68,8 @@ def c_split(
     out: Any = None,
 ) -> Any:
     """On rank r, a copy of block r of the last axis of its own `x`. Local."""
-    if not use_calc_stream:
-        return when_ready("c_split", locals(), collective=False)
+    if not use_calc_stream or is_indirect(x, out):
+        return when_ready("c_split", locals())
     comm = local_ring("c_split", ring_id, nranks, rank)
     try:
         return local.copied(x, out, partial(_own_block, comm))

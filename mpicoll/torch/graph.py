@@ -1,50 +1,124 @@
-"""Putting a call into the autograd graph of every rank that takes part in its backward pass."""
+"""Calls as nodes of PyTorch's graph: for both modes of autograd, and torch.func's transforms."""
 
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
+from torch.func import debug_unwrap
 
-from ..communicator import Communicator
+from ..gradients.collective import CollectiveCall
+from ..gradients.tape import AnyCall, Needs, Tape, number_of
 
-ON_HOST = torch.empty(0, device="cpu")
-"""What a result is `like` on a rank that has no input."""
-_VOTES = (np.zeros(1, bool), np.ones(1, bool))
-
-
-def is_tracked(x: Any) -> bool:
-    """Whether a call on `x` belongs in this rank's graph."""
-    return isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
+_ON_HOST = torch.empty(0, device="cpu")
 
 
-def tracked_anywhere(comm: Communicator, x: Any) -> Any:
-    """None if no rank needs a gradient. Otherwise `x`, or a leaf in its place that needs one.
+class _TorchTape(Tape):
+    tensor_name = "torch.Tensor"
 
-    A rank that left the call out of its graph would skip a collective in the backward pass.
-    """
-    if not torch.is_grad_enabled():
-        return None
-    tracked = is_tracked(x)
-    if not comm.allreduce(_VOTES[tracked], "bor")[0]:
-        return None
-    return x if tracked else torch.empty(0, requires_grad=True)
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def needs(self, inputs: Sequence[Any]) -> Needs:
+        gradient, tangent, transforms = False, False, 0
+        for x in filter(self.is_tensor, inputs):
+            layers = [x]
+            while (inner := debug_unwrap(layers[-1], recurse=False)) is not layers[-1]:
+                layers.append(inner)
+            transforms = max(transforms, len(layers) - 1)
+            gradient |= x.requires_grad and torch.is_grad_enabled()
+            if x.ndim == layers[-1].ndim:  # A batch cannot be unpacked; its rule asks again.
+                tangent |= forward_ad.unpack_dual(x).tangent is not None
+        return Needs(gradient, tangent, transforms)
+
+    def detached(self, tensor: Any) -> Any:
+        return tensor.detach() if tensor.requires_grad else tensor
+
+    def empty(self, like: Any) -> Any:
+        return _ON_HOST if like is None else like.new_empty(0)
+
+    def anchor(self, lacking: Needs) -> Any:
+        if lacking.gradient and not torch.is_grad_enabled():
+            raise ValueError("another rank needs this call's gradient, but here it is in no_grad")
+        anchor = torch.empty(0, requires_grad=lacking.gradient)
+        try:
+            return forward_ad.make_dual(anchor, torch.empty(0)) if lacking.tangent else anchor
+        except RuntimeError as error:
+            raise ValueError(f"another rank's x has a tangent, but here: {error}") from None
+
+    def record(self, call: AnyCall, inputs: Sequence[Any], anchor: Any, origin: int) -> Any:
+        return _Node.apply(call, origin, anchor, *inputs)
 
 
-def detached(value: Any) -> Any:
-    """A tensor without its history, and anything else as it is."""
-    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
+TAPE = _TorchTape()
 
 
-def or_empty(result: Any, x: Any) -> Any:
-    """Off the root, an empty tensor in place of None, for the backward pass to start from."""
-    return x.new_empty(0) if result is None else result
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(call: AnyCall, origin: int, anchor: Any, *inputs: Any) -> Any:
+        return TAPE.run(call, inputs)
+
+    # PyTorch asks for it in every call, which would double the cost of a small one.
+    forward.__func__.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]
+
+    @staticmethod
+    def setup_context(ctx: Any, arguments: Sequence[Any], result: Any) -> None:
+        call, _, _, *inputs = arguments
+        ctx.call, ctx.number = call, number_of(call)
+        ctx.shape = tuple(getattr(inputs[0], "shape", ()))
+        saved = call.saved(inputs, result if call.outputs > 1 else [result])
+        ctx.saved, tensors = TAPE.set_apart(saved)
+        ctx.save_for_backward(*tensors)
+        ctx.other_inputs, tensors = TAPE.set_apart(inputs[1:])
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(call.outputs == 1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        saved = TAPE.put_together(ctx.saved, ctx.saved_tensors)
+        grad = TAPE.pull_back(ctx.call, ctx.number, grads, ctx.shape, saved)
+        others = [None] * len(ctx.other_inputs)
+        return None, None, None, grad if ctx.needs_input_grad[3] else None, *others
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        call = ctx.call
+        if call.lacks_gradient or not call.is_linear:
+            reason = call.lacks_gradient or f"{call.name} has a gradient in reverse mode only"
+            raise NotImplementedError(f"no tangent can be carried: {reason}")
+        others = TAPE.put_together(ctx.other_inputs, ctx.saved_tensors)
+        return TAPE.apply(call, tangents[3], *others, origin=-ctx.number)
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: Sequence[Any], call: AnyCall, origin: int, anchor: Any, *inputs: Any
+    ) -> Any:
+        if isinstance(call, CollectiveCall):
+            return _as_one_call(call, inputs[0].movedim(dims[3], -1), origin)
+        if not call.is_local and call.comm is not None:
+            call.comm.allreduce(np.empty((info.batch_size, 0)))  # Refuses unequal batches.
+        columns = [
+            x.unbind(dim) if isinstance(dim, int) else [x] * info.batch_size
+            for x, dim in zip(inputs, dims[3:], strict=True)
+        ]
+        results = [TAPE.apply(call, *row, origin=origin) for row in zip(*columns, strict=True)]
+        if call.outputs == 1:
+            return torch.stack(results), 0
+        return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * call.outputs
 
 
-def fitted(grad: Any, shape: Any) -> Any:
-    """The gradient of an input of `shape`, from what the adjoint call gave."""
-    if grad.shape == shape:
-        return grad
-    if grad.numel() == shape.numel():
-        return grad.reshape(shape)
-    # One of the two is empty: the input was not used. The sum keeps the call in a graph of this.
-    return grad.sum().expand(shape)
+def _as_one_call(call: CollectiveCall, batch: Any, origin: int) -> tuple[Any, int]:
+    """The results of a batch that lies along the last axis, and the axis that they lie along."""
+    if call.reads_input:
+        try:
+            call.result_shapes([tuple(batch.shape[:-1])])
+        except ValueError as error:
+            call.comm.reject(call.name, error)
+    if batch.ndim == 1 and call.collective.joins:
+        batch = batch[None]
+    result = TAPE.apply(call.with_trailing_axis(), batch, origin=origin)
+    if not call.has_result:
+        result = result.reshape(0, batch.shape[-1])
+    return result, result.ndim - 1

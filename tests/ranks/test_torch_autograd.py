@@ -3,13 +3,14 @@
 import pytest
 
 import mpicoll
+from tests.operator_cases import assert_parameters_are_guarded
 from tests.ranks.torch_groups import default_group  # noqa: F401
 
 torch = pytest.importorskip("torch")
-F = torch.nn.functional
+F, forward_ad = torch.nn.functional, torch.autograd.forward_ad
 mt = pytest.importorskip("mpicoll.torch")
 
-pytestmark = pytest.mark.ranks(1, 3)
+pytestmark = pytest.mark.ranks(1, 2, 3)
 
 
 def random(seed, *shape):
@@ -18,7 +19,8 @@ def random(seed, *shape):
 
 
 def loss_of(rank, y):
-    return (y.sin() * random(100 + rank, *y.shape)).sum()
+    weights = torch.arange(y.numel(), dtype=y.dtype).reshape(y.shape).add(0.3 * rank).cos()
+    return (y.sin() * weights).sum()
 
 
 def assert_matches_one_process(world, shape_of, call, serial):
@@ -37,6 +39,39 @@ def assert_matches_one_process(world, shape_of, call, serial):
     expected = torch.autograd.grad(whole, xs, materialize_grads=True)
     torch.testing.assert_close(
         torch.autograd.grad(loss_of(world.rank, grad), x)[0], expected[world.rank]
+    )
+    assert_transforms_match(world, [each.detach() for each in xs], call, serial)
+
+
+def assert_transforms_match(world, xs, call, serial):
+    """Forward mode, and torch.func's transforms, alone and nested."""
+    rank, ranks, func = world.rank, range(world.size), torch.func
+    ts = [random(50 + peer, *x.shape) for peer, x in enumerate(xs)]
+    x, t = xs[rank], ts[rank]
+
+    def alone(xs):
+        return serial(xs, rank)
+
+    def gradients_alone(xs):
+        return func.grad(lambda xs: sum(loss_of(r, serial(xs, r)) for r in ranks))(xs)[rank]
+
+    def batch(x, t):
+        return torch.stack([x, t])
+
+    expected = func.jvp(alone, (xs,), (ts,))
+    with torch.no_grad(), forward_ad.dual_level():
+        found = forward_ad.unpack_dual(call(forward_ad.make_dual(x, t)))
+        torch.testing.assert_close(tuple(found), expected)
+    torch.testing.assert_close(func.jvp(call, (x,), (t,)), expected)
+    batches = list(map(batch, xs, ts))
+    torch.testing.assert_close(func.vmap(call)(batches[rank]), batch(alone(xs), alone(ts)))
+    torch.testing.assert_close(
+        func.jvp(func.vmap(call), (batches[rank],), (batch(t, t),))[1][0], expected[1]
+    )
+    gradient = func.grad(lambda x: loss_of(rank, call(x)))
+    torch.testing.assert_close(func.vmap(gradient)(batches[rank])[1], gradients_alone(ts))
+    torch.testing.assert_close(
+        func.jvp(gradient, (x,), (t,)), func.jvp(gradients_alone, (xs,), (ts,))
     )
 
 
@@ -229,3 +264,76 @@ def test_what_has_no_gradient_is_refused(world):
     softmax, _ = mt.ops.c_softmax_with_cross_entropy(x, torch.tensor([0, 1]))
     with pytest.raises(RuntimeError, match="only the gradient of loss"):
         softmax.sum().backward()
+    with pytest.raises(ValueError, match="'max' has no gradient"):
+        torch.func.jvp(lambda x: mt.allreduce(x, "max"), (x,), (x,))
+    with pytest.raises(NotImplementedError, match="reverse mode only"):
+        torch.func.jvp(lambda x: mt.ops.c_softmax_with_cross_entropy(x, [0, 1]), (x,), (x,))
+    (grad,) = torch.autograd.grad(mt.ops.c_embedding(x, [0]).square().sum(), x, create_graph=True)
+    with pytest.raises(ValueError, match="c_embedding_grad has no gradient"):
+        grad.sum().backward()
+
+
+def test_model_parallel_operators_under_transforms(world):
+    rank, size, func = world.rank, world.size, torch.func
+    table, direction = random(0, 2 * size, 2 * size), random(1, 2 * size, 2 * size)
+    ids = torch.arange(6).reshape(3, 2) * 5 % (2 * size)
+
+    def sharded(rows, ids):
+        hidden = mt.ops.mp_allreduce_sum(mt.ops.c_embedding(rows, ids, start_index=2 * rank))
+        return mt.ops.c_concat(mt.ops.c_split(hidden).sin())
+
+    def sharded_loss(rows, ids):
+        logits = mt.ops.c_split(sharded(rows, ids))
+        return mt.ops.c_softmax_with_cross_entropy(logits, ids)[1].sum()
+
+    def loss(table, ids):
+        return F.cross_entropy(table[ids].sin(), ids, reduction="sum")
+
+    mine = slice(2 * rank, 2 * rank + 2)
+    torch.testing.assert_close(
+        func.jvp(lambda rows: sharded(rows, ids), (table[mine],), (direction[mine],)),
+        func.jvp(lambda table: table[ids].sin(), (table,), (direction,)),
+    )
+    torch.testing.assert_close(
+        func.vmap(func.grad(sharded_loss), (None, 0))(table[mine], ids),
+        func.vmap(func.grad(loss), (None, 0))(table, ids)[:, mine],
+    )
+
+
+def test_a_tangent_on_one_rank_reaches_all(world):
+    x, t = random(world.rank, 3), random(9, 3)
+    with forward_ad.dual_level():
+        dual = x if world.rank else forward_ad.make_dual(x, t)
+        for y in (mt.allreduce(dual), mt.broadcast(None if world.rank else dual)):
+            torch.testing.assert_close(forward_ad.unpack_dual(y).tangent, t)
+    _, found = torch.func.jvp(lambda x: mt.allreduce(x.detach() if world.rank else x), (x,), (t,))
+    torch.testing.assert_close(found, t)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_ranks_that_differ_in_what_they_differentiate_are_refused(world):
+    x, constant = random(0, 3).requires_grad_(), random(1, 3)
+    for transform in (torch.func.grad, torch.func.vmap):
+        with pytest.raises(mpicoll.MismatchError, match="on all ranks or on none"):
+            transform(lambda x: mt.allreduce(constant if world.rank else x).sum())(constant)
+    results = mt.allreduce(x), mt.allreduce(2 * x)
+    with pytest.raises(mpicoll.MismatchError, match="the gradient of call"):
+        results[world.rank == 0].sum().backward()
+    with (
+        pytest.raises((ValueError, mpicoll.PeerError), match="here it is in no_grad"),
+        torch.set_grad_enabled(world.rank > 0),
+    ):
+        mt.allreduce(x)
+    assert mt.allreduce(torch.ones(1)) == world.size
+
+
+def test_arguments_count_by_their_value_at_the_call(world):
+    x, root = random(world.rank, 2).requires_grad_(), torch.tensor(world.size - 1)
+    y = mt.broadcast(x, root=root)
+    root.zero_()
+    y.sum().backward()
+    assert x.grad.tolist() == [world.size * (world.rank == world.size - 1)] * 2
+
+
+def test_plain_operators_do_not_lose_a_parameters_gradient(world):
+    assert_parameters_are_guarded(world, torch, torch.nn.Parameter, torch.tensor, mt.ops)

@@ -66,3 +66,19 @@ def test_the_compiled_gradient_has_numpys_bits(dtype):
 def test_a_strided_table_is_not_copied():
     table = np.broadcast_to(TABLE[1], (1 << 40, 2))
     assert_array_equal(ops.c_embedding(table, [1 << 39, 1 << 40]), [TABLE[1], [0, 0]])
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+@pytest.mark.parametrize("tokens", [5, 20000], ids=["few", "compiled"])
+def test_complex_tables(dtype, tokens):
+    ids, terms = np.random.default_rng(0).integers(0, 4, tokens), data((tokens, 2), dtype, 0)
+    whole = np.zeros((4, 2), dtype)
+    np.add.at(whole, ids, terms)
+    assert whole.imag.any()
+    grad = ops.c_embedding_grad(np.empty((4, 2), dtype), ids, terms)
+    assert_array_equal(grad, whole, strict=True)
+
+
+def test_a_real_table_refuses_a_complex_gradient():
+    with pytest.raises(TypeError, match=r"out_grad must be one of .* got complex64"):
+        ops.c_embedding_grad(TABLE, [0], np.ones((1, 2), "complex64"))

@@ -1,0 +1,1 @@
+"""What PyTorch, Paddle and JAX share: each call's gradient, read from its one declaration."""
