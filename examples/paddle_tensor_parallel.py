@@ -63,13 +63,17 @@ def train(model):
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("mode", nargs="?", default="eager", choices=["eager", "to_static", "full_graph"])
+parser.add_argument(
+    "mode", nargs="?", default="eager", choices=["eager", "to_static", "full_graph"]
+)
 mode = parser.parse_args().mode
 
 comm = mpicoll.init()
 random = np.random.default_rng(0)
 ids = paddle.to_tensor(random.integers(VOCABULARY, size=TOKENS))
-initial = [random.normal(0, 0.3, (rows, WIDTH)) for rows in (VOCABULARY, HIDDEN, HIDDEN, VOCABULARY)]
+initial = [
+    random.normal(0, 0.3, (rows, WIDTH)) for rows in (VOCABULARY, HIDDEN, HIDDEN, VOCABULARY)
+]
 
 sharded, whole = Sharded(initial), Whole(initial)
 if mode != "eager":

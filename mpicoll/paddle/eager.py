@@ -41,9 +41,9 @@ class EagerTape(Tape):
         return tensor if tensor.stop_gradient else tensor.detach()
 
     def empty(self, like: Any) -> Any:
-        if like is None:
-            return paddle.to_tensor([], "float32", paddle.CPUPlace())
-        return paddle.to_tensor([], like.dtype, like.place)
+        dtype, place = ("float32", paddle.CPUPlace()) if like is None else (like.dtype, like.place)
+        # One that is made empty has no storage, which some operators of a static program refuse.
+        return paddle.to_tensor([0], dtype, place)[:0]
 
     def anchor(self, lacking: Needs) -> Any:
         if not paddle.is_grad_enabled():
