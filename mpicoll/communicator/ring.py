@@ -63,65 +63,151 @@ class Communicator(Collectives, PointToPoint):
         self._ring.timeout = check_timeout(seconds)
 
     def empty(self, shape: Any, dtype: Any = float) -> Any:
-        """A new NumPy array that the host's other ranks can reach without a copy. Collective."""
+        """A new NumPy array that the host's other ranks can reach without a copy. Collective.
+
+        Args:
+            shape: A length or a sequence of lengths, the same on all ranks.
+            dtype: Its dtype, the same on all ranks.
+
+        Returns:
+            An uninitialised array. It is an ordinary one if it is under 64 KiB, or if the
+            backend has no shared memory for it.
+
+        Raises:
+            TypeError, ValueError: A bad shape or dtype. The other ranks get PeerError.
+            MismatchError: The ranks differ in shape or dtype.
+        """
         return self._stream.call(empty, self._engine, shape, dtype)
 
     def memory(self, library: str | None = None) -> Memory:
-        """How arrays get to and from the backend that this ring was asked for.
+        """How arrays get to and from the backend that this ring was asked for. Local.
 
-        On a device they can be those of `library`: "cupy", "torch" or "paddle".
+        Args:
+            library: For a device, whose arrays to make: "cupy", "torch" or "paddle".
+
+        Returns:
+            The backend's `mpicoll.backend.Memory`.
         """
         return self._engine.backends.asked_for.memory_in(library)
 
     def wait_compute(self, *arrays: Any) -> None:
         """Have the ring's stream wait for what the compute stream of `arrays` has been given.
 
-        With no arrays, that is the current stream of each library that the ring has seen.
+        Args:
+            arrays: Device arrays. With none, it waits for the current stream of each library
+                that the ring has seen. Host arrays need no waiting.
+
+        Raises:
+            MpicollError: The ring is closed or broken.
         """
         self._ring.check()
         if self._concerns_devices(arrays):
             self._engine.devices.streams.wait_compute(arrays)
 
     def wait_comm(self, *arrays: Any) -> None:
-        """Have the compute stream of `arrays` wait for the ring's. On the host it is the caller."""
+        """Have the compute stream of `arrays` wait for the ring's. On the host it is the caller.
+
+        Args:
+            arrays: As for `wait_compute`.
+
+        Raises:
+            Exception: The oldest error of an asynchronous call that no `wait` has raised.
+        """
         self._service.synchronize()
         if self._concerns_devices(arrays):
             self._engine.devices.streams.wait_comm(arrays)
 
     def enqueue(self, function: Callable[[], T], *arrays: Any) -> Work[T]:
-        """Run `function` in order on the ring's stream. It may make blocking calls on the ring.
+        """Run `function` in order on the ring's stream.
 
-        If `arrays` are on a device, those calls follow what the compute stream has been given.
+        Args:
+            function: Takes no arguments, and may make blocking calls on the ring.
+            arrays: If they are on a device, those calls follow what their compute stream has
+                been given.
+
+        Returns:
+            A `Work`, whose `wait` gives the function's result or raises its error.
+
+        Raises:
+            MpicollError: The ring is closed or broken.
         """
         work: Work[T] = self._submit(function, arrays, nests=True)
         return work
 
     def synchronize(self) -> None:
-        """Wait for this rank's asynchronous and queued calls, and raise any error not yet seen."""
+        """Wait for this rank's asynchronous and queued calls. Local.
+
+        Raises:
+            Exception: The oldest of their errors that no `wait` has raised.
+        """
         self._service.synchronize()
         if self._engine.uses_devices:
             self._engine.devices.timeline.synchronize()
 
     def reject(self, name: str, error: Exception) -> NoReturn:
-        """For wrappers: raise `error` in place of collective `name`, and PeerError on the peers."""
+        """For wrappers: take this rank's place in a collective whose arguments were bad.
+
+        Args:
+            name: The collective that the other ranks are calling. They get PeerError.
+            error: What to raise here. The ring goes on working.
+        """
         self._stream.call(self._engine.reject, name, error)
         raise AssertionError
 
     def explain(self, name: str, x: Any = None, *, op: str = "sum", **ignored: Any) -> Choice:
-        """Which `.backend` would run call `name` on `x`, by which `.path`, and why. Local."""
+        """Say how a call would run, without running it. Local.
+
+        Args:
+            name: The call, such as "allreduce".
+            x: An array like the one that it would be given.
+            op: Its reduction, if it has one.
+            ignored: The call's other options, which make no difference.
+
+        Returns:
+            A record with `.backend`, `.path` and `.reason`, which prints as a sentence.
+
+        Raises:
+            ValueError: An unknown call or reduction.
+            UnavailableError: The backend cannot run it, and `fallback` is False.
+        """
         return explain(self._engine, name, x, op)
 
     def split(
         self, color: int | None, key: int = 0, *, ring_id: int | None = None
     ) -> "Communicator | None":
-        """A ring of the ranks with the same `color`, ordered by `key`, then rank. Collective."""
+        """Divide the ranks into new rings. Collective.
+
+        Args:
+            color: Ranks with the same integer share a ring. None or MPI.UNDEFINED joins none.
+            key: Orders the ranks of a new ring. Ties keep this ring's order.
+            ring_id: A positive id that no member has in use. By default one is chosen.
+
+        Returns:
+            This rank's new ring, with this one's settings, or None if it joins none.
+
+        Raises:
+            TypeError, ValueError: A bad argument, or an id in use. The others get PeerError.
+            MismatchError: The members of a new ring ask for different ids.
+        """
         arguments = (self._engine, "split", color, key, ring_id, self._inherited)
         return _wrapped(self._stream.call(creation.split, *arguments))
 
     def subgroup(
         self, ranks: Iterable[int], *, ring_id: int | None = None
     ) -> "Communicator | None":
-        """A ring of `ranks`, in that order. Only they take part; others get None at once."""
+        """Make a ring of some ranks. Only they take part.
+
+        Args:
+            ranks: The members, in their new order, the same on each.
+            ring_id: As for `split`.
+
+        Returns:
+            The new ring, with this one's settings, or at once None on a rank that is no member.
+
+        Raises:
+            TypeError, ValueError: A rank that does not exist or is named twice, or a bad id.
+            MismatchError: The members differ in `ranks` or `ring_id`.
+        """
         return _wrapped(creation.subgroup(self._ring, self._messages, ranks, ring_id))
 
     def dup(
@@ -133,7 +219,21 @@ class Communicator(Collectives, PointToPoint):
         device_order: Literal["exact", "vendor"] = UNSET,
         ring_id: int | None = None,
     ) -> "Communicator":
-        """A new ring of the same ranks, with this one's settings except those given. Collective."""
+        """Make a new ring of the same ranks. Collective.
+
+        Args:
+            backend, timeout, fallback, device_order: As for `mpicoll.init`. By default this
+                ring's.
+            ring_id: As for `split`.
+
+        Returns:
+            The new ring, whose calls and messages never meet this one's.
+
+        Raises:
+            TypeError, ValueError: A bad argument, or an id in use. The others get PeerError.
+            MismatchError: The ranks differ in any argument but `timeout`.
+            UnavailableError: The backend cannot start.
+        """
         given = {"backend": backend, "timeout": timeout, "fallback": fallback}
         choose = partial(self._inherited, **given, device_order=device_order)
         engine = self._stream.call(creation.split, self._engine, "dup", 0, 0, ring_id, choose)
@@ -141,17 +241,37 @@ class Communicator(Collectives, PointToPoint):
         return Communicator(engine)
 
     def to_mpi4py(self) -> Any:
-        """A new mpi4py communicator of the same ranks, for the caller to free. Collective."""
+        """Make an mpi4py communicator of the same ranks, in the same order. Collective.
+
+        Returns:
+            A new `MPI.Intracomm`, for the caller to free.
+
+        Raises:
+            MismatchError: Another rank made a different call.
+        """
         ranks = [member.rank for member in self._ring.members]
         create = partial(self._ring.family.communicator_of, ranks)
         return self._stream.call(self._engine.meet, Request("to_mpi4py"), create)
 
     def abort(self, code: int = 1) -> NoReturn:
-        """End every rank of the job, with exit status `code`."""
+        """End every rank of the job. It does not return.
+
+        Args:
+            code: The job's exit status.
+        """
         lifecycle.abort(code)
 
     def close(self) -> None:
-        """Finish this rank's asynchronous calls and leave the ring. Rings made from it go on."""
+        """Finish this rank's asynchronous calls and leave the ring. Local, and may be repeated.
+
+        Rings made from this one go on. A finalizer, signal handler or callback that interrupts
+        mpicoll's own code does not wait: the ring takes no new calls, and is closed in the
+        background once those under way have ended.
+
+        Raises:
+            MpicollError: Another thread is in a collective of this ring, which breaks it.
+            Exception: The oldest error of an asynchronous call that no `wait` has raised.
+        """
         if self._users == 0 or self._stream.forked:
             return
         if self._users > 1:
