@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NoReturn, Protocol
@@ -63,7 +64,15 @@ class RingGroup:
             if receives and not self.ring.can_trust_receives():
                 self.ring.check()
         except BaseException as error:
+            self._cancel(requests[: len(receives)])
             self._abandon(requests, error)
+
+    @uses_mpi
+    def _cancel(self, receives: list[Any]) -> None:
+        """Keep a rank that comes late from writing to arrays that the program has got back."""
+        for request in filter(None, receives):
+            with suppress(self.ring.family.MPI.Exception):
+                request.Cancel()
 
     @uses_mpi
     def _begin(

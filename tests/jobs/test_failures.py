@@ -167,6 +167,7 @@ def test_ranks_that_differ_in_version_or_settings_all_raise_and_can_start_again(
         assert len(re.findall(line, job.stdout)) == 2, f"{line}\n{job.stdout}"
 
 
+@pytest.mark.all_cores
 @pytest.mark.parametrize("seed", [3, *slowly(0, 1, 2, *range(4, 10))])
 def test_a_fault_at_a_random_moment(seed):
     assert injection.inject(seed) < 15

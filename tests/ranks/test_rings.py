@@ -46,8 +46,11 @@ def test_split_by_color_then_key(comm):
         assert_members(ring, comm, list(range(comm.rank % 2, comm.size, 2))[::-1])
 
 
-def test_split_without_a_color(comm):
-    ring = comm.split(None if comm.rank == 0 else -5)
+@pytest.mark.parametrize("as_in_mpi", [False, True])
+def test_split_without_a_color(comm, as_in_mpi):
+    from mpi4py import MPI
+
+    ring = comm.split(-5 if comm.rank else MPI.UNDEFINED if as_in_mpi else None)
     if comm.rank == 0:
         assert ring is None
     else:
