@@ -3,8 +3,7 @@
     mpiexec -n 2 python benchmarks/torch_vs_gloo.py [PART ...]
 
 Both backends run in the same processes, in turns; Gloo uses the loopback interface. Each figure
-is the median, over the rounds, of the slower rank's median call. The exit status is 4 if a target
-is missed.
+is a median of the slower rank's times. The exit status is 4 if a target is missed.
 """
 
 import argparse
@@ -16,7 +15,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import chain, pairwise
 from operator import attrgetter
-from time import perf_counter
 
 import numpy as np
 import peer_kernels
@@ -26,38 +24,27 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 import mpicoll.torch
+from mpicoll.commands import timing
 from mpicoll.dtypes import BFLOAT16
 
 KIB, MIB = 1 << 10, 1 << 20
 TARGETS = {8: 20, KIB: 20, 16 * KIB: 20, 64 * KIB: 20, MIB: None, 64 * MIB: 3}
 DDP_TARGET, PEER_TARGET, MESSAGE_TARGET = 1.5, 2, 10
 TENSOR_TARGET, BACKEND_TARGET = 0.4e-6, 0.7e-6
-ROUND_SECONDS = 0.01
 
 
 def race(world, calls, before=None, rounds=9):
-    """The seconds of each of `calls`. With `before`, it runs ahead of each call, untimed."""
+    """The seconds of each of `calls`. With `before`, each is timed alone, after `before`."""
+    options = {"before": before, "alone": True} if before else {}
+    entrants = [timing.Contender(call, **options) for call in calls]
+    return timing.race(world, entrants, timing.Schedule(rounds, repeat_seconds=0.01))
 
-    def measure(call, count):
-        seconds = []
-        for i in range(count):
-            if before:
-                before()
-            if before or i == 0:
-                world.barrier()
-                world.barrier()
-            began = perf_counter()
-            call()
-            seconds.append(perf_counter() - began)
-        # The median spares Gloo the calls in which one of its threads waits for a core.
-        return world.allreduce(statistics.median(seconds), "max")
 
-    counts = []
-    for call in calls:
-        measure(call, 3)
-        counts.append(min(int(ROUND_SECONDS / measure(call, 3)) + 1, 2000) | 1)
-    table = [[measure(*each) for each in zip(calls, counts, strict=True)] for _ in range(rounds)]
-    return [statistics.median(samples) for samples in zip(*table, strict=True)]
+def race_singly(world, calls, before=None):
+    """The median of single calls, which spares Gloo those in which a thread waits for a core."""
+    entrants = [timing.Contender(call, before=before or tuple, alone=True) for call in calls]
+    timing.race(world, entrants, timing.Schedule(7, repeat_seconds=0.005, spread=True))
+    return [statistics.median(each.timing.singles) for each in entrants]
 
 
 def versus(label, seconds, target=None):
@@ -78,7 +65,7 @@ def collectives(world, groups):
                 calls = [partial(getattr(dist, name), *arguments, group=each) for each in groups]
                 # An input that stayed in the peer's cache would flatter shared memory.
                 rewrite = partial(arguments[-1].fill_, world.rank + 1)
-                seconds = race(world, calls, rewrite if nbytes >= 64 * KIB else None)
+                seconds = race_singly(world, calls, rewrite if nbytes >= 64 * KIB else None)
                 rewrite()
                 calls[0]()
                 expected = world.size if name == "all_gather_single" else sum(range(world.size + 1))
@@ -118,8 +105,8 @@ def others(world, groups):
             calls = [partial(call, group=each) for each in groups]
             rewrite = x.zero_ if nbytes >= 64 * KIB else None
             target = MESSAGE_TARGET if call is swap and nbytes == KIB else None
-            yield versus(f"{label} {nbytes} B", race(world, calls, rewrite), target)
-    yield versus("barrier", race(world, [partial(dist.barrier, each) for each in groups]))
+            yield versus(f"{label} {nbytes} B", race_singly(world, calls, rewrite), target)
+    yield versus("barrier", race_singly(world, [partial(dist.barrier, each) for each in groups]))
 
 
 class IdleGroup(dist.ProcessGroup):
@@ -248,7 +235,7 @@ def ddp(world, groups):
         ("Transformer encoder, 128 tokens", encoder, torch.randn(1, 128, 512), None),
     ]:
         steps = [*(stepper(make, x, group) for group in groups), stepper(make, x, None, noop_hook)]
-        ours, gloo, silent = race(world, steps, rounds=21)
+        ours, gloo, silent = race(world, steps, rounds=15)
         yield versus(f"DDP step, {label} a rank", (ours, gloo), target)
         yield versus("  the limit: with no communication", (silent, gloo))
 

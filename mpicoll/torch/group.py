@@ -19,13 +19,13 @@ from ..transport.mailbox import ANY
 from . import transfers
 from .profiling import recorded
 from .profiling import state as profiler
-from .transfers import REDUCTIONS, Job, is_integer_mean, only, plain
+from .transfers import REDUCTIONS, TORCH, Job, is_integer_mean, only
 from .work import DistWork, Finished, ReceiveWork
 
 NAME = "mpicoll"
 
 _SUM = dist.ReduceOp.SUM
-_AllreduceOptions = dist.AllreduceOptions
+_Allreduce, _Broadcast, _Barrier = dist.AllreduceOptions, dist.BroadcastOptions, dist.BarrierOptions
 _NO_TIME = timedelta()
 _FINISHED = Finished()
 _BLOCKING_SEND, _BLOCKING_RECV = (inspect.unwrap(call).__code__ for call in (dist.send, dist.recv))
@@ -34,7 +34,7 @@ _BLOCKING_SEND, _BLOCKING_RECV = (inspect.unwrap(call).__code__ for call in (dis
 class ProcessGroup(dist.ProcessGroup):
     """What init_process_group and new_group return for the "mpicoll" backend."""
 
-    # The calls that training loops make most try plain tensors first, inline, to save a third
+    # The calls that training loops make most try plain tensors first, inline, to save most
     # of a small call's time. `opts` is an options object, or the op or root itself.
 
     def __init__(
@@ -51,12 +51,14 @@ class ProcessGroup(dist.ProcessGroup):
         return f"<mpicoll process group {self._name!r} on {self.comm}>"
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = _SUM) -> Any:
-        is_direct = type(opts) is _AllreduceOptions and not profiler._is_profiler_enabled
-        if is_direct and not opts.asyncOp and len(tensors) == 1:
-            x, name = plain(tensors[0]), REDUCTIONS.get(hash(opts.reduceOp))
+        if type(opts) is _Allreduce and len(tensors) == 1 and not profiler._is_profiler_enabled:
+            x, name = TORCH.plain(tensors[0]), REDUCTIONS.get(hash(opts.reduceOp))
             if x is not None and name and not (name == "avg" and is_integer_mean(name, x)):
-                self.comm.allreduce(x, name, out=x)
-                return None
+                if not opts.asyncOp:
+                    self.comm.allreduce(x, name, out=x)
+                    return None
+                if opts.timeout <= _NO_TIME:
+                    return DistWork(self.comm.allreduce(x, name, out=x, async_op=True), tensors)
         tensors = _listed(tensors)
         return self._start(transfers.all_reduce, opts, tensors, tensors, _op(opts, op))
 
@@ -64,6 +66,10 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(transfers.all_reduce_coalesced, opts, tensors, tensors, _op(opts))
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> Any:
+        is_direct = type(opts) is _Broadcast and not (opts.asyncOp or profiler._is_profiler_enabled)
+        if is_direct and len(tensors) == 1 and (x := TORCH.plain(tensors[0])) is not None:
+            self.comm.broadcast(x, root=opts.rootRank, out=x)
+            return None
         tensors = _listed(tensors)
         return self._start(transfers.broadcast, opts, tensors, tensors, _root(opts, root))
 
@@ -74,7 +80,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def all_gather_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         if opts is not None and not (opts.asyncOp or profiler._is_profiler_enabled):
-            x, out = plain(input), plain(output)
+            x, out = TORCH.plain(input), TORCH.plain(output)
             if x is not None and out is not None:
                 self.comm.allgather(x, out=out)
                 return None
@@ -82,7 +88,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     def reduce_scatter_single(self, output: Any, input: Any, opts: Any = None) -> Any:
         if opts is not None and not (opts.asyncOp or profiler._is_profiler_enabled):
-            x, out, name = plain(input), plain(output), REDUCTIONS.get(hash(opts.reduceOp))
+            x, out, name = (
+                TORCH.plain(input),
+                TORCH.plain(output),
+                REDUCTIONS.get(hash(opts.reduceOp)),
+            )
             if x is not None and out is not None and name and not is_integer_mean(name, x):
                 self.comm.reduce_scatter(x, name, out=out)
                 return None
@@ -134,6 +144,9 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(transfers.all_to_all, opts, outputs, outputs, inputs)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Any:
+        is_direct = type(opts) is _Barrier and not (opts.asyncOp or profiler._is_profiler_enabled)
+        if is_direct and opts.timeout <= _NO_TIME:
+            return self.comm.barrier()
         return self._start(transfers.barrier, timeout or opts, [])
 
     def monitored_barrier(

@@ -175,6 +175,7 @@ class Store(dist.Store):
                 raise dist.DistStoreError("rank 0, which holds the store, has exited")
             return message
 
+        self._world._ring.watch(0)
         with self._asking:
             request = self._mpi_comm.isend((self._world.rank, method, arguments), 0)
             try:

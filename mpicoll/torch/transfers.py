@@ -14,30 +14,29 @@ import torch
 import torch.distributed as dist
 
 from .. import dtypes
-from ..arrays.frameworks import Torch
+from ..arrays.frameworks import framework_of
 from ..communicator import Communicator
 from ..errors import MismatchError
 
 Job = Callable[[], object]
 Tensors = Sequence[Any]
 
-_TORCH = Torch()
+TORCH: Any = framework_of(torch.empty(0))
 _SEPARATELY_FROM_BYTES = 64 << 10
 """From this size on, a call for each tensor of a list costs less than copying them into one."""
 _NAMES = {"PRODUCT": "prod"} | {name.upper(): name for name in dtypes.REDUCTIONS if name != "prod"}
 
 REDUCTIONS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, k))): v for k, v in _NAMES.items()}
 """By the hash of a ReduceOp, which is the quickest way to its kind."""
-plain = _TORCH.plain
 
 
 def view(tensor: Any) -> np.ndarray:
     """The memory of `tensor`: flat if it is contiguous, and otherwise in its own shape."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a tensor, got {type(tensor).__name__}")
-    if (array := plain(tensor)) is not None:
+    if (array := TORCH.plain(tensor)) is not None:
         return array
-    array = _TORCH.memory_of(tensor)
+    array = TORCH.memory_of(tensor)
     return array.reshape(-1) if array.flags.c_contiguous else array
 
 
@@ -224,13 +223,13 @@ def _allreduce_sparse(comm: Communicator, tensor: Any, op: Any) -> Job:
     if REDUCTIONS.get(hash(op)) != "sum":
         raise ValueError("sparse tensors can only be summed")
     mine = tensor.detach().coalesce()
-    indices, values = _TORCH.memory_of(mine.indices().T), _TORCH.memory_of(mine.values())
+    indices, values = TORCH.memory_of(mine.indices().T), TORCH.memory_of(mine.values())
     inference = tensor.is_inference()
 
     def job() -> None:
         if len(shapes := set(comm.allgather_object(tuple(mine.shape)))) > 1:
             raise MismatchError(f"allreduce: the ranks' sparse tensors have shapes {shapes}")
-        everyone = (_TORCH.wrap(comm.allgatherv(indices)).T, _TORCH.wrap(comm.allgatherv(values)))
+        everyone = (TORCH.wrap(comm.allgatherv(indices)).T, TORCH.wrap(comm.allgatherv(values)))
         with torch.inference_mode(inference), torch.no_grad():
             total = torch.sparse_coo_tensor(*everyone, mine.shape, check_invariants=False)
             tensor.copy_(total.coalesce())
