@@ -1,6 +1,7 @@
 """Whatever the caller passes as an array, as a checked view and the way back to its type."""
 
 from collections.abc import Callable
+from inspect import getattr_static
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,28 @@ class Operand(NamedTuple):
     writable: bool = True
     memory: Memory = HOST
     """Makes and copies arrays beside this one."""
+    arithmetic: type | None = None
+    """The argument's class, if that adds and multiplies in a way of its own."""
+    unit: str | None = None
+
+
+class Adapter(NamedTuple):
+    """How compiled code takes arguments of one type."""
+
+    view: Callable[[Any], np.ndarray]
+    wrap: Callable[[np.ndarray], Any] | None = None
+    will_write: Callable[[Any], object] | None = None
+    """Called once it has been written as `out`, which without this it cannot be."""
+    form: int = ARRAY
+
+
+adapters: dict[type, Adapter] = {
+    **dict.fromkeys((bool, int, float, complex), Adapter(np.asarray, form=PYTHON_SCALAR)),
+    **{dtype.type: Adapter(np.asarray, form=NUMPY_SCALAR) for dtype in dtypes.REDUCIBLE},
+}
+"""Frameworks' types are added as they are seen."""
+accelerators: dict[type[Framework], Callable[[Any], None]] = {}
+"""Each gives a framework compiled methods. They come from the native runtime, once it loads."""
 
 
 device_adopters: list[Callable[[Any], Operand | None]] = []
@@ -85,8 +108,36 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
+def check_arithmetic(operand: Operand | None, role: str) -> None:
+    """Refuse to reduce the bare numbers of an array with units, labels or the like."""
+    if operand is not None and operand.arithmetic is not None:
+        raise TypeError(
+            f"{role} is a {operand.arithmetic.__name__}, whose class gives arithmetic its own "
+            "meaning, such as units or labels, that a reduction would ignore. Bring all ranks' to "
+            f"one unit or order and pass the numbers, as np.asarray({role}) gives them; or use "
+            "allreduce_object, which adds as the class does"
+        )
+
+
 def _adopt_tensor(value: Any, framework: Framework) -> Operand:
+    if type(value) not in adapters or (accelerators and not framework.is_accelerated):
+        if accelerators:
+            accelerators.get(type(framework), id)(framework)
+            framework.is_accelerated = True
+        will_write = framework.will_write if framework.mutable else None
+        adapters[type(value)] = Adapter(framework.view, framework.wrap, will_write)
     return Operand(framework.view(value), CPU, framework.wrap, ARRAY, framework.mutable)
+
+
+def _with_meaning(value: Any, operand: Operand) -> Operand:
+    kind, plain = type(value), np.ndarray
+    if getattr(kind, "__array_ufunc__", None) in (None, plain.__array_ufunc__) and not (
+        isinstance(value, plain) and kind.__add__ is not plain.__add__
+    ):
+        return operand
+    # Statically, or a column or label of that name would pass for one.
+    name = next((n for n in ("unit", "units") if getattr_static(value, n, None) is not None), None)
+    return operand._replace(arithmetic=kind, unit=name and str(getattr(value, name)))
 
 
 def _adopt_other(value: Any, role: str) -> Operand:
@@ -99,7 +150,7 @@ def _adopt_other(value: Any, role: str) -> Operand:
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask") and isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{role} is a masked array, whose mask would be lost; pass .filled()")
-        return Operand(np.asarray(value))
+        return _with_meaning(value, Operand(np.asarray(value)))
     if isinstance(value, list | tuple):
         raise TypeError(
             f"{role} is a {type(value).__name__}, not an array; use allreduce_many for several "
@@ -110,12 +161,12 @@ def _adopt_other(value: Any, role: str) -> Operand:
             if (operand := adopter(value)) is not None:
                 return operand
     if hasattr(value, "__dlpack__"):
-        return Operand(np.from_dlpack(value))
+        return _with_meaning(value, Operand(np.from_dlpack(value)))
     if hasattr(value, "__array_interface__"):
-        return Operand(np.asarray(value))
+        return _with_meaning(value, Operand(np.asarray(value)))
     if hasattr(value, "__array__"):
         # It may hand out a copy, so a result written there could be lost.
-        return Operand(np.asarray(value), writable=False)
+        return _with_meaning(value, Operand(np.asarray(value), writable=False))
     try:
         return Operand(np.asarray(memoryview(value)))
     except TypeError:

@@ -6,6 +6,7 @@ No framework is imported here: one that the caller has not imported has made no 
 import ctypes
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +18,6 @@ _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _NOT_IN_NUMPY = (BFLOAT16, *(np.dtype(getattr(ml_dtypes, f"float8_{name}")) for name in _FLOAT8))
 _CARRIERS: dict[int, DType] = {1: np.dtype(np.int8), 2: np.dtype(np.int16)}
 """By item size, what such a dtype is passed as to a framework that only takes NumPy's own."""
-_MOST_PEEKED = 1024
 
 
 class _Memory(ctypes.c_ubyte * (1 << 47)):  # type: ignore[misc]
@@ -34,6 +34,7 @@ class Framework:
 
     name: str
     mutable = True
+    is_accelerated = False
 
     def __init__(self) -> None:
         self.module = sys.modules[self.name]
@@ -51,7 +52,7 @@ class Framework:
         raise NotImplementedError
 
     def peek(self, tensor: Any) -> np.ndarray:
-        """As `view`, for the fast path: valid only while the caller holds `tensor`."""
+        """`view`."""
         return self.view(tensor)
 
     def wrap(self, array: np.ndarray) -> Any:
@@ -106,66 +107,31 @@ class Torch(_Mutable):
         super().__init__()
         torch = self.module
         self._from_numpy, self._from_buffer = torch.from_numpy, torch.frombuffer
-        self._peeked: dict[tuple[Any, ...], np.ndarray] = {}
-        self._increment_version = torch._C._increment_version
+        vars(self)["will_write"] = torch.autograd.graph.increment_version
+        self._unpack_dual = torch.autograd.forward_ad.unpack_dual
         self._plain_types = (torch.Tensor, torch.nn.Parameter)
-        self._real = {theirs: ours for theirs, ours in self.ours.items() if ours.kind != "c"}
         self._in_numpy = frozenset(self.theirs).difference(_NOT_IN_NUMPY)
 
     def on_host(self, tensor: Any) -> bool:
         return bool(tensor.is_cpu or tensor.is_meta)
 
     def check(self, tensor: Any) -> Any:
-        if tensor.grad_fn is not None:
+        if tensor.grad_fn is not None or self._unpack_dual(tensor).tangent is not None:
             raise ValueError(
-                "the tensor is part of an autograd graph; use the differentiable calls in "
-                "mpicoll.torch, or pass tensor.detach()"
+                "the tensor is part of an autograd graph, or has a tangent; use the "
+                "differentiable calls in mpicoll.torch, or pass tensor.detach()"
             )
         return self._dense(tensor)
 
     def view(self, tensor: Any) -> np.ndarray:
-        if tensor.grad_fn is None and (array := self.plain(tensor, False)) is not None:
-            return array
         return self.memory_of(self.check(tensor))
 
-    def peek(self, tensor: Any) -> np.ndarray:
-        # Making an array costs more than all the checks, and the same addresses keep coming.
-        if not (
-            type(tensor) in self._plain_types
-            and tensor.grad_fn is None
-            and tensor.is_cpu
-            and not tensor.is_neg()
-        ):
-            return self.view(tensor)
-        strides = None if tensor.is_contiguous() else tensor.stride()
-        key = (tensor.data_ptr(), tensor.shape, tensor.dtype, strides)
-        if (array := self._peeked.get(key)) is None:
-            array = self.view(tensor)
-            if array.size and tensor.dtype in self._real:
-                if len(self._peeked) >= _MOST_PEEKED:
-                    self._peeked.clear()
-                # The cache must not keep the tensor alive.
-                array.base.owner = None  # type: ignore[union-attr]
-                self._peeked[key] = array
-        return array
-
-    def plain(self, tensor: Any, flat: bool = True) -> np.ndarray | None:
-        """The memory of an ordinary contiguous tensor, or None for any other."""
-        try:
-            if (
-                type(tensor) in self._plain_types
-                and tensor.is_cpu
-                # In a storage that has been freed, the address is just the offset.
-                and (address := tensor.data_ptr()) > tensor.storage_offset() * tensor.itemsize
-                and tensor.is_contiguous()
-                and not tensor.is_neg()
-            ):
-                memory = _memory_at(address)
-                memory.owner = tensor
-                shape = tensor.numel() if flat else tensor.shape
-                return np.ndarray(shape, self._real[tensor.dtype], memory)
-        except (KeyError, RuntimeError):
-            pass
+    def plain(self, tensor: Any) -> np.ndarray | None:
+        """The memory of an ordinary contiguous tensor as one row, or None for any other."""
+        with suppress(TypeError, ValueError, RuntimeError):
+            if type(tensor) in self._plain_types and tensor.is_contiguous():
+                array = self.memory_of(tensor)
+                return array.reshape(-1) if array.flags.writeable else None
         return None
 
     def memory_of(self, tensor: Any) -> np.ndarray:
@@ -187,9 +153,6 @@ class Torch(_Mutable):
         if array.ndim == 1 and len(array):
             return self._from_buffer(array, dtype=dtype)
         return self._from_numpy(array.view(_CARRIERS[array.itemsize])).view(dtype)
-
-    def will_write(self, tensor: Any) -> None:
-        self._increment_version((tensor,))
 
     def _dense(self, tensor: Any) -> Any:
         kind = type(tensor)

@@ -1,15 +1,20 @@
 """What each group of a Communicator's calls works with."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from ..arrays import is_on_device
 from ..arrays.memory import HOST
-from ..dispatch import many, objects, service
+from ..collectives import BARRIER
+from ..dispatch import service
+from ..dispatch.arguments import Arguments
 from ..dispatch.engine import Engine
+from ..dispatch.fusion import Fusion
+from ..dispatch.objects import Objects
+from ..dispatch.stream import Stream
 from ..dispatch.work import Work
 
 
@@ -19,9 +24,24 @@ class Base:
         self._engine = engine
         self._ring = engine.ring
         self._stream = self._service.stream
-        self._many = many.Many(engine)
-        self._objects = objects.Objects(engine, self._stream)
-        self._replay = engine.shortcuts.replay
+        self._run = engine.channel.accelerate(
+            partial(_run_blocking, self._stream, engine), engine.cache, in_turn=False
+        )
+        """Runs the collective with these `Arguments`."""
+
+    @cached_property
+    def _fusion(self) -> Fusion:
+        return Fusion(self._engine)
+
+    @cached_property
+    def _objects(self) -> Objects:
+        reject: Any = partial(self._stream.call, self._engine.reject)
+        return Objects(self._ring.rank, self._ring.size, self._run, reject)
+
+    def _queue(self, *arguments: Any) -> Any:
+        """`_run`, in the background."""
+        given = Arguments(*arguments).by_value()
+        return self._submit(partial(self._engine.run, *given), (given.x, given.out, given.like))
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
@@ -35,6 +55,13 @@ class Base:
         if any_on_device(values):
             return self._engine.devices.streams.submit(self._stream, function, values, nests)
         return self._stream.submit(function, None, nests)
+
+
+def _run_blocking(stream: Stream, engine: Engine, *arguments: Any) -> Any:
+    result = stream.call(engine.run, *arguments)
+    if arguments[0] is BARRIER:
+        stream.raise_unseen()
+    return result
 
 
 def any_on_device(values: Any) -> bool:

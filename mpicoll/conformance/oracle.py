@@ -4,11 +4,12 @@ It shares no code with any backend, so that it can judge the reference too.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..collectives import COLLECTIVES
+from ..collectives import COLLECTIVES, Everyone
 from ..dtypes import HALVES, native
 
 _ON_INTEGERS: dict[str, np.ufunc] = {
@@ -29,28 +30,18 @@ def results(
     op: str = "sum",
     root: int = 0,
     axis: int = 0,
+    concat_axis: int | None = None,
     counts: Any = None,
 ) -> list[Any]:
     """Each rank's result of collective `name`, or None where it gets none.
 
     `inputs[r]` is rank r's `x`. For scatterv `counts` is the root's argument, and for alltoallv
-    `counts[r]` is rank r's.
+    `counts[r]` is rank r's. In a transposition `axis` is the one that is split.
     """
-    collective, size = COLLECTIVES[name], len(inputs)
-    if name == "barrier":
-        return [None] * size
-    sent = [_plain(x) for x in ([inputs[root]] if collective.from_root else inputs)]
-    if collective.reduces:
-        sent = [reduced(sent, op)]
-    if not collective.splits:
-        whole = _joined(sent, axis) if collective.joins else sent[0]
-        return [whole if rank == root or not collective.to_root else None for rank in range(size)]
-    if counts is None:
-        blocks = [(np.array_split if collective.uneven else np.split)(x, size, axis) for x in sent]
-    else:
-        rows = [counts] if collective.from_root else counts
-        blocks = [np.split(x, np.cumsum(n)[:-1]) for x, n in zip(sent, rows, strict=True)]
-    return [_joined([each[rank] for each in blocks], axis) for rank in range(size)]
+    plain = [x if x is None else _plain(x) for x in inputs]
+    concat_axis = axis if concat_axis is None else concat_axis
+    call = Everyone(plain, partial(reduced, op=op), root, axis, concat_axis, counts)
+    return COLLECTIVES[name].expected(call)
 
 
 def reduced(inputs: Sequence[Any], op: str = "sum") -> np.ndarray:
@@ -76,10 +67,6 @@ def reduced(inputs: Sequence[Any], op: str = "sum") -> np.ndarray:
 def _plain(x: Any) -> np.ndarray:
     array = np.asarray(x)
     return array.astype(native(array.dtype), order="C")
-
-
-def _joined(blocks: Sequence[np.ndarray], axis: int) -> np.ndarray:
-    return np.concatenate([np.atleast_1d(block) for block in blocks], axis, dtype=blocks[0].dtype)
 
 
 def _widened(x: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ class Bucket(NamedTuple):
     """Each array's index and bytes, for compiled code."""
 
 
-class Schedule:
+class Grouping:
     """All that follows from the arrays' dtypes, shapes and devices, and the reduction."""
 
     def __init__(self, sources: list[Operand], reduction: str) -> None:

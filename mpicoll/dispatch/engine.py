@@ -1,42 +1,42 @@
 """Running one collective on a ring that the calling thread has to itself.
 
-A rank proposes the plan that it last used for the same arguments, or one that it can make alone.
-If every rank proposes the same, that one meeting is all the agreement costs. If not, the ranks
-exchange their requests, and either raise or make the plan together. So a rank may guess what it
-cannot know, such as the root's shape or its peers' counts: a wrong guess only costs time.
+Compiled code runs the call if the plan cache has it. If not, this checks the arguments, prepares
+the call and offers it again. It runs the call itself for the backends that have no compiled path,
+and for arguments that compiled code does not take.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
 from .. import arrays
-from ..arrays import CPU, Operand
-from ..backend import Call
-from ..collectives import ALLTOALL, ALLTOALLV, BARRIER, SCATTERV, Collective
-from ..errors import MismatchError, PeerError, UnavailableError
-from ..kernels.channel import MISS, barrier_call
+from ..arrays import ARRAY, CPU
+from ..backend import Backend, Call
+from ..collectives import BARRIER, Shape
+from ..errors import UnavailableError
+from ..kernels.channel import barrier_call
+from ..kernels.prepared import PlanCache, PreparedCall
 from ..kernels.registry import Backends
-from ..transport import state
+from ..kernels.routing import COUNTS_STAGE, NOTE_WORDS, mix
 from ..transport.group import RingGroup
-from . import layout, requests
-from .plans import Plan, Rows, make_plan, route
-from .repertoire import Repertoire, key_of
-from .requests import Options, Request, sign
+from ..transport.state import NO_PLAN
+from . import layout, numbers, requests
+from .agreement import Agreement, InStep
+from .arguments import Arguments, Operands
+from .cache import WORD, Preparer, input_shape, key_of
+from .plans import Plan
+from .requests import Request
 
 if TYPE_CHECKING:
     from .device.collectives import DeviceCollectives
 
-_INT64 = np.dtype(np.int64)
+_MISS: Any = object()
 _BARRIER = Request(BARRIER.name)
-_BARRIER_SIGNATURE = sign(_BARRIER.essence())
 
 T = TypeVar("T")
-
-
-class _InStep(Exception):
-    """Carries an error that every rank knows of, and that so leaves the ring working."""
 
 
 class Engine:
@@ -45,11 +45,12 @@ class Engine:
         self.ring = group.ring
         self.backends = Backends(group)
         self.channel = self.backends.channel
-        self.shortcuts = self.channel.shortcuts
-        self.repertoire = Repertoire(self.ring, self.backends)
-        self._barrier = barrier_call(group.size, _BARRIER_SIGNATURE)
+        self.cache = PlanCache.empty()
+        self._agreement = Agreement(group, self.channel, self.cache)
+        self._preparer = Preparer(self.ring, self.backends, self.cache)
+        self._run_cached = self.channel.accelerate(lambda *_: _MISS, self.cache, in_turn=True)
         self._devices: DeviceCollectives | None = None
-        self._ordinals: dict[str, tuple[int | None, ...]] = {}
+        self._ordinals: dict[str | None, tuple[int | None, ...]] = {}
         """By device type, the device that each rank used last."""
 
     @property
@@ -64,245 +65,240 @@ class Engine:
     def uses_devices(self) -> bool:
         return self._devices is not None or self.backends.asked_for.device != CPU
 
-    def collective(
-        self,
-        collective: Collective,
-        x: Any,
-        out: Any,
-        options: Options,
-        like: Any = None,
-        tally: Any = 0,
-    ) -> Any:
-        """Check, agree on and run a collective. A list for `tally` gets the rows from each rank."""
-        return self._guarded(self._collective, collective, x, out, options, like, tally)
-
-    def barrier(self) -> None:
-        self.meet(_BARRIER, self._after_barrier, _BARRIER_SIGNATURE)
+    def run(self, *arguments: Any) -> Any:
+        """Check, agree on and run the collective with these `Arguments`."""
+        self.ring.check()
+        if (result := self._run_cached(*arguments)) is _MISS:
+            return self._agreement.guarded(self._run, Arguments(*arguments))
+        return result
 
     def meet(self, request: Request, then: Callable[[], T], signature: int = 0) -> T:
-        """Agree on a call that has no arrays, and do its work. `signature` saves signing it."""
-        return self._guarded(self._meet, request, then, signature or sign(request.essence()))
+        """Agree on a call, and do its work. `signature` saves signing it.
+
+        An error in `then` breaks the ring, as the other ranks may be waiting in a later step.
+        """
+        return self._agreement.guarded(self._agreement.meet, request, then, signature)
 
     def reject(self, name: str, error: Exception) -> NoReturn:
         """Take this rank's place in collective `name`, tell the others of `error`, and raise it."""
-        self._guarded(self._reject, name, error)
+        self._agreement.guarded(self._agreement.reject, name, error)
         raise AssertionError
 
-    def _guarded(self, work: Callable[..., T], *arguments: Any) -> T:
-        self.ring.check()
-        try:
-            return work(*arguments)
-        except _InStep as signal:
-            error = signal.args[0]
-        except BaseException as failure:
-            self.ring.give_up(failure)
-        try:
-            raise error
-        finally:
-            del error
-
-    def _collective(
-        self,
-        collective: Collective,
-        x: Any,
-        out: Any,
-        options: Options,
-        like: Any,
-        tally: Any,
-    ) -> Any:
-        rank, size = self.ring.rank, self.ring.size
-        try:
-            source = None if x is None else arrays.adopt(x)
-            unwanted = out is None or (collective.to_root and options.root != rank)
-            target = None if unwanted else arrays.adopt_out(out, source if out is x else None)
-            model = source if like is None else arrays.adopt(like, "like")
-            device = None if (given := target or model) is None else given.device
-            ordinal = None if device in (None, CPU) else _ordinal(source, given)
-            key = key_of(collective, options, source, target, device, ordinal)
-            request, plan = None, self.repertoire.plans.get(key)
-            if plan is None:
-                request = requests.check(collective, options, source, device, rank, size)
-                if source is not None and device != source.device:
-                    role = "like" if target is None else "out"
-                    raise ValueError(f"{role} is on {device}, but x is on {source.device}")
-                ordinals = self._ordinals.get(device or CPU, ())
-                placed = device == CPU or (ordinals and ordinals[rank] == ordinal)
-                if request.shape is not None and not collective.uneven and placed:
-                    plan = make_plan(collective, request, rank, size, None, ordinals)
-                    plan.check_out(target)
-        except Exception as error:
-            self._reject(options.label or collective.name, error)
-        result = MISS if plan is None else self._attempt(plan, source, target, model, options)
-        if result is MISS:
-            request = request or requests.check(collective, options, source, device, rank, size)
-            if ordinal is not None:
-                request = request._replace(ordinal=ordinal)
-            if plan is None:
-                self._agree(state.NO_PLAN, request)
-            plan = self._negotiate(collective, request, options, target)
-            if (result := self._attempt(plan, source, target, model, options)) is MISS:
-                self._compare(request)  # Raises: only a rank whose `out` does not fit gives up now.
-                raise RuntimeError(f"the ranks made different plans for {request}")
-        assert plan is not None
-        self.repertoire.note(key, plan, source, out if target is None else target.data, options)
-        if result is not None:
-            form = plan.request.form if source is None else source.form
-            result = out if target is not None else arrays.present(result, model, form)
-        if tally:
-            tally[:] = plan.counts or ()
-        return result
-
-    def _attempt(
-        self,
-        plan: Plan,
-        source: Operand | None,
-        target: Operand | None,
-        model: Operand | None,
-        options: Options,
-    ) -> Any:
-        """The result of `plan`, or MISS if some rank proposed another."""
-        call, device = plan.call, plan.request.device or CPU
-        if not self._enter(call.signature, plan.request):
-            return MISS
-        if device != CPU:
-            return self._attempt_on_device(plan, device, source, target, model)
-        backend: Any = self.channel
-        kernel: layout.Kernel | None = None
-        if not options.label and not self.backends.channel_runs_host_calls:
-            if not self.channel.agree(call.signature):
-                return MISS
-            backend, kernel = self._choose(plan, device)
-        x = source.data if source is not None and plan.sends else None
-        out = None
-        if plan.shape is not None:
-            out = backend.memory.empty(plan.shape, call.dtype) if target is None else target.data
-        kernel, chunk = kernel or self.channel.attempt, self.ring.settings.chunk
-        return out if layout.run(plan, backend, backend.memory, kernel, x, out, chunk) else MISS
-
-    def _attempt_on_device(self, plan: Plan, device: str, *operands: Operand | None) -> Any:
-        devices = self.devices
-        with devices.timeline.turn:
-            if not self.channel.agree(plan.call.signature):
-                return MISS
-            try:
-                backend = self.backends.ensure(device)
-                backend.place(plan.ordinals)
-            except UnavailableError as error:
-                raise _InStep(error) from None
-            plan.runner = plan.runner or self._choose(plan, device)
-            return devices.run(plan, backend, plan.runner[1], *operands)
-
-    def _choose(self, plan: Plan, device: str) -> tuple[Any, layout.Kernel | None]:
-        """The backend, and its kernel unless it is the channel."""
-        call = plan.call
-        try:
-            choice = self.backends.choose(call.collective, device, call.dtype, call.reduction)
-        except UnavailableError as error:
-            raise _InStep(error) from None
-        backend = self.backends.started[choice.backend]
-        if backend is self.channel:
-            return backend, None
-        method = getattr(backend, call.collective.name)
-
-        def kernel(call: Call, x: Any, out: Any) -> bool:
-            method(call, x, out)
-            return True
-
-        return backend, kernel
-
-    def _negotiate(
-        self, collective: Collective, request: Request, options: Options, target: Operand | None
-    ) -> Plan:
-        rank, size = self.ring.rank, self.ring.size
-        request, everyone = self._compare(request)
-        rows = None
-        if collective is ALLTOALLV:
-            rows = self._exchange_counts([int(count) for count in options.counts])
-        elif collective is SCATTERV:
-            assert request.counts is not None
-            received = [request.counts[rank] * (peer == request.root) for peer in range(size)]
-            rows = Rows(request.counts, received, max(request.counts), None)
-        elif collective.uneven:
-            counts = [each.shape[0] if each.shape else 1 for each in everyone]
-            rows = Rows([counts[rank]] * size, counts, max(counts), counts)
-        ordinals: tuple[int | None, ...] = ()
-        if (device := request.device or CPU) != CPU:
-            before = self._ordinals.get(device, (None,) * size)
-            pairs = zip(everyone, before, strict=True)
-            ordinals = tuple(old if new.ordinal is None else new.ordinal for new, old in pairs)
-            self._ordinals[device] = ordinals
-        plan = make_plan(collective, request, rank, size, rows, ordinals)
-        try:
-            plan.check_out(target)
-        except (TypeError, ValueError) as error:
-            self._reject(request.name, error)
-        return plan
-
-    def _exchange_counts(self, sent: list[int]) -> Rows:
-        # No rank sees all the counts, so the plans are tied together by when they were made.
-        stamp, size = self.ring.state[state.CALLS], self.ring.size
-        pairs, longest = [2] * size, max(sent)
-        call = route(ALLTOALL, _INT64, None, 0, self.ring.rank, pairs, pairs, 2, stamp)
-        outgoing = np.array([n for count in sent for n in (count, longest)], _INT64)
-        self.group.run_on_host(call, outgoing, incoming := np.empty_like(outgoing))
-        received = incoming.tolist()
-        return Rows(sent, received[::2], max(received[1::2]), stamp)
-
-    def _compare(self, request: Request) -> tuple[Request, list[Request]]:
-        everyone = [Request(*each) for each in self.group.allgather_object(tuple(request))]
-        try:
-            return requests.reconcile(everyone, self.ring.rank, self.ring.hosts), everyone
-        except (MismatchError, PeerError) as error:
-            raise _InStep(error) from None
-
-    def _reject(self, name: str, error: Exception) -> NoReturn:
-        request = Request(name, error=f"{type(error).__name__}: {error}")
-        self._agree(state.NO_PLAN, request)
-        self.group.allgather_object(tuple(request))
-        if type(error) in (TypeError, ValueError) and not str(error).startswith(name):
-            error.args = (f"{name}: {error}",)
-        raise _InStep(error)
-
-    def _meet(self, request: Request, then: Callable[[], T], signature: int) -> T:
-        while not self._agree(signature, request):
-            self._compare(request)
-        return then()
-
-    def _after_barrier(self) -> None:
-        others = [each for each in self.backends.started.values() if hasattr(each, BARRIER.name)]
-        for backend in others:
-            backend.barrier(self._barrier, None, None)  # type: ignore[attr-defined]
-        if not others:
-            self.shortcuts.learn((BARRIER, None, None, None, 0, 0), self._barrier, None)
-
-    def _agree(self, signature: int, request: Request) -> bool:
-        return self._enter(signature, request) and self.channel.agree(signature)
-
-    def _enter(self, signature: int, request: Request) -> bool:
-        """Record an agreement. False if the fast path has already had it, and it failed."""
-        ring = self.ring
-        if ring.state[state.DISAGREED]:
-            ring.state[state.DISAGREED] = 0
-            return False
-        self.repertoire.describe(signature, request)
-        ring.enter(signature)
-        return True
-
     def close(self) -> None:
-        self.repertoire.forget()
+        self.cache.prepared.clear()
         try:
             if self._devices is not None:
                 self._devices.timeline.close()
         finally:
             self.backends.close()
 
+    def _run(self, given: Arguments) -> Any:
+        if given.collective is BARRIER:
+            return self._agreement.meet(_BARRIER, self._after_barrier, 0)
+        ring, agreement = self.ring, self._agreement
+        try:
+            given = given.by_value()
+            operands = Operands(given, ring.rank, ring.size)
+            if operands.fits and operands.number is not None:
+                given = given._replace(x=operands.number)
+            key, prepared, plan = self._propose(given, operands)
+            if plan is None:
+                request = self._check(given, operands)
+        except Exception as error:
+            agreement.reject(given.collective.name, error)
+        if plan and prepared.schedules and (result := self._run_cached(*given)) is not _MISS:
+            return result
+        if plan is None:
+            agreement.enter(request)
+        elif agreement.enter(prepared, plan.lengths):
+            result = self._attempt(prepared, plan, given, operands)
+            if result is not _MISS:
+                return result
+        return self._negotiate(key, given, operands)
 
-def _ordinal(source: Operand | None, place: Any) -> int | None:
-    """Which device the result goes to. The input must be there too."""
-    ordinal: int | None = place.memory.ordinal
-    if source is not None and source.device == place.device and source.memory.ordinal != ordinal:
-        raise ValueError(
-            f"x is on {source.device}:{source.memory.ordinal}, "
-            f"but the result is to be on {place.device}:{ordinal}"
+    def _check(self, given: Arguments, operands: Operands) -> Request:
+        source = operands.source
+        example = source and (source.data.shape, source.data.dtype, source.form)
+        request = requests.check(given, example, operands.device, self.ring.rank, self.ring.size)
+        return request._replace(
+            ordinal=operands.ordinal, number=operands.number, units=operands.units
         )
-    return ordinal
+
+    def _propose(self, given: Arguments, operands: Operands) -> tuple[int, Any, Any]:
+        """The call's key and, if this rank can make them alone, its prepared call and plan."""
+        collective, rank, size = given.collective, self.ring.rank, self.ring.size
+        requests.check_options(given, size)
+        example = operands.source or (operands.target if collective.from_root else None)
+        device, ordinals = operands.device, self._ordinals.get(operands.device, ())
+        shape, dtype = ((), None) if example is None else (example.data.shape, example.data.dtype)
+        form = ARRAY if operands.source is None else operands.source.form
+        key = key_of(given, dtype, len(shape), form)
+        if device not in (None, CPU):
+            key = mix(key, hash((device, ordinals)))
+        is_placed = device == CPU or ordinals[rank : rank + 1] == (operands.ordinal,)
+        if dtype is None or not (is_placed and operands.fits) or operands.units:
+            return key, None, None
+        # A bad `out` is refused once the root's array is known.
+        with suppress(*() if operands.source else (TypeError, ValueError)):
+            if operands.source is None:
+                shape = input_shape(given, shape, size)
+            prepared = self.cache.prepared.get(key)
+            if prepared is None or prepared.dtype != dtype.newbyteorder("="):
+                request = requests.check(given, (shape, dtype, form), device, rank, size)
+                prepared = self._preparer.prepare(given, request, ordinals)
+                self._preparer.keep(key, prepared, given.op)
+            return key, prepared, self._plan(prepared, shape, given.counts)
+        return key, None, None
+
+    def _plan(self, prepared: PreparedCall, shape: Shape, counts: Any) -> Plan | None:
+        """None if the lengths do not fit."""
+        last: Any = prepared.memo.get("plan")
+        if last is not None and last[:2] == (shape, counts):
+            return last[2]
+        plan = Plan(prepared.routing, shape, counts)
+        plan.request, plan.identity = prepared.request, prepared.memo.get("identity")
+        if not prepared.routing.exchanges:
+            plan.settle(prepared.collective, prepared.dtype, plan.request.reduction)
+        if plan.signature == NO_PLAN:
+            return None
+        prepared.memo["plan"] = shape, counts, plan
+        return plan
+
+    def _negotiate(self, key: int, given: Arguments, operands: Operands) -> Any:
+        """Compare the ranks' requests, and run the call that they turn out to agree on."""
+        agreement, name = self._agreement, given.collective.name
+        try:
+            own = self._check(given, operands)
+        except Exception as error:
+            agreement.reject(name, error, has_entered=True)
+        request, everyone = agreement.compare(own)
+        assert request.shape is not None
+        if request.reduction and all(isinstance(each.number, int) for each in everyone):
+            return self._reduce_ints(given, operands, request, everyone)
+        ordinals: tuple[int | None, ...] = ()
+        if request.device != CPU:
+            before = self._ordinals.get(request.device, (None,) * self.ring.size)
+            pairs = zip(everyone, before, strict=True)
+            ordinals = tuple(old if new.ordinal is None else new.ordinal for new, old in pairs)
+            self._ordinals[request.device] = ordinals
+        announced = mix(key, request.kind(ordinals))
+        prepared = self.cache.prepared.get(announced)
+        prepared = prepared or self._preparer.prepare(given, request, ordinals)
+        self._preparer.keep(announced, prepared, given.op)
+        if given.x is None and given.out is None:
+            self._preparer.keep(key, prepared, given.op)
+        if operands.source and request.dtype != own.dtype and prepared.routing.has_input:
+            try:
+                data = np.array(operands.number, prepared.dtype)
+            except OverflowError as error:
+                agreement.reject(name, error, has_entered=True)
+            operands.source = operands.source._replace(data=data)
+        counts = given.counts or (request.counts if given.collective.from_root else None)
+        plan = self._plan(prepared, request.shape, counts)
+        assert plan is not None
+        if (result := self._attempt(prepared, plan, given, operands)) is _MISS:
+            agreement.compare(own)  # Raises: only a rank with a bad argument gives up now.
+            raise RuntimeError(f"the ranks made different plans for {request}")
+        return result
+
+    def _reduce_ints(
+        self, given: Arguments, operands: Operands, request: Request, everyone: list[Request]
+    ) -> Any:
+        assert request.reduction is not None
+        sources = given.collective.sources(self.ring.rank, self.ring.size, request.root or 0)
+        result: int | None
+        if sources:
+            result = numbers.reduced([everyone[rank].number for rank in sources], request.reduction)
+        else:
+            result = None if given.collective.to_root else numbers.identity(request.reduction)
+        if operands.target is None or result is None:
+            return result
+        operands.target.data[...] = result
+        return given.out
+
+    def _attempt(
+        self, prepared: PreparedCall, plan: Plan, given: Arguments, operands: Operands
+    ) -> Any:
+        """The call's result, or _MISS if some rank proposed another."""
+        if prepared.routing.exchanges and not self._exchange_notes(prepared, plan):
+            return _MISS
+        source, target, model = operands.source, operands.target, operands.model
+        try:
+            plan.check_out(target)
+        except (TypeError, ValueError) as error:
+            self._agreement.reject(given.collective.name, error, has_entered=True)
+        if prepared.request.device != CPU:
+            result = self._attempt_on_device(prepared, plan, operands)
+        else:
+            backend: Backend = self.channel
+            kernel: Any = self.channel.attempt
+            if not prepared.memo["on_channel"]:
+                if not self.channel.agree(plan.signature):
+                    return _MISS
+                backend, kernel = self._choose(prepared, plan.call)
+            x = source.data if source is not None and plan.sends else None
+            result = None if plan.shape is None or target is None else target.data
+            if plan.shape is not None and target is None:
+                dtype = prepared.new_dtype() if prepared.new_dtype else prepared.dtype
+                result = backend.memory.empty(plan.shape, dtype)
+            chunk = self.ring.settings.chunk
+            if not layout.run(plan, backend, backend.memory, kernel, x, result, chunk):
+                return _MISS
+        if result is not None and result is not _MISS:
+            form = prepared.request.form
+            result = given.out if target is not None else arrays.present(result, model, form)
+        return (result, plan.rows[:]) if given.return_counts and result is not _MISS else result
+
+    def _exchange_notes(self, prepared: PreparedCall, plan: Plan) -> bool:
+        call = replace(prepared.memo["notes"], signature=plan.signature ^ COUNTS_STAGE)
+        told = np.array(plan.told if call.collective.splits else plan.told[:NOTE_WORDS], WORD)
+        if not self.channel.attempt(call, told, heard := np.empty(len(plan.heard), WORD)):
+            return False
+        plan.heard = heard.tolist()
+        return plan.settle(prepared.collective, prepared.dtype, None)
+
+    def _attempt_on_device(self, prepared: PreparedCall, plan: Plan, operands: Operands) -> Any:
+        devices, started = self.devices, len(self.backends.started)
+        with devices.timeline.turn:
+            if not self.channel.agree(plan.signature):
+                return _MISS
+            try:
+                backend = self.backends.ensure(prepared.request.device)
+                if len(self.backends.started) != started:  # The barrier has more to do now.
+                    self.cache.prepared.clear()
+                backend.place(prepared.memo["ordinals"])
+            except UnavailableError as error:
+                raise InStep(error) from None
+            chosen, kernel = self._choose(prepared, plan.call)
+            if prepared.new_dtype:
+                plan.call = replace(plan.call, dtype=prepared.new_dtype())
+            arguments = operands.source, operands.target, operands.model
+            return devices.run(plan, backend, kernel if chosen is backend else None, *arguments)
+
+    def _choose(self, prepared: PreparedCall, call: Call) -> tuple[Backend, layout.Kernel]:
+        """The backend that runs `call` once the ranks have agreed, and its kernel."""
+        if "runner" not in prepared.memo:
+            device = prepared.request.device
+            try:
+                choice = self.backends.choose(call.collective, device, call.dtype, call.reduction)
+            except UnavailableError as error:
+                raise InStep(error) from None
+            backend = self.backends.started[choice.backend]
+            method = getattr(backend, call.collective.name)
+
+            def kernel(call: Call, x: Any, out: Any) -> bool:
+                method(call, x, out)
+                return True
+
+            prepared.memo["runner"] = backend, kernel
+        return prepared.memo["runner"]
+
+    def _after_barrier(self) -> None:
+        hosts = (self.channel, self.backends.started["reference"])
+        others = [each for each in self.backends.started.values() if each not in hosts]
+        if others := [each for each in others if hasattr(each, BARRIER.name)]:
+            call = barrier_call(self.ring.size, requests.sign(_BARRIER.essence()))
+            for backend in others:
+                backend.barrier(call, None, None)  # type: ignore[attr-defined]
+        elif (key := key_of(Arguments(BARRIER), None)) not in self.cache.prepared:
+            self._preparer.keep(key, self._preparer.prepare_barrier(_BARRIER))

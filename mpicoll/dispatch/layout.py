@@ -1,12 +1,18 @@
 """Giving a backend the flat, contiguous arrays it is promised, whatever the caller's layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, product
 from typing import Any
 
+import numpy as np
+
 from ..arrays import CPU
+from ..arrays.memory import HOST
 from ..backend import Backend, Call, Memory
-from ..kernels.channel import in_place_offset
-from .plans import Plan, route
+from ..collectives import Shape
+from ..dtypes import DType, has_gaps
+from ..kernels.routing import NO_AXIS, runs_in_place
+from .plans import Plan, flat_call
 
 _TILE_BYTES = 1 << 20
 """Small enough for the temporaries to stay in the cache."""
@@ -26,30 +32,70 @@ def run(
     chunk: Callable[[int], int],
 ) -> bool:
     """Run `plan` from `x` into `out`, either of which may be None."""
-    call, target = plan.call, out
+    call, routing, target = plan.call, plan.routing, out
+    regroups = routing.split > 0 or routing.join > 0
     if x is not None and not _is_plain(x, call):
-        x = _copied(memory, x, call)
-    if out is not None and not _is_plain(out, call):
+        x = pack(memory, [x], call.dtype).reshape(x.shape)
+    if out is not None and (has_gaps(call.dtype) or not _is_plain(out, call)):
         target = memory.empty(out.shape, call.dtype)
     elif x is not None and out is not None and (offset := memory.overlap(x, out)) is not None:
-        if (
-            backend.in_place
-            and plan.outer == 1
-            and offset == in_place_offset(call, backend.group.rank)
-        ):
-            pass
-        elif x.size <= out.size:
-            x = _copied(memory, x, call)
-        else:
-            target = memory.empty(out.shape, call.dtype)
-    if plan.outer > 1:
-        tile = chunk(_TILE_BYTES if plan.request.device == CPU else _DEVICE_TILE_BYTES)
-        agreed = _run_in_tiles(plan, backend, memory, kernel, x, target, tile)
+        in_place = runs_in_place(routing, plan.parts, call.dtype.itemsize, offset)
+        if regroups or not (in_place and backend.in_place):
+            x = pack(memory, [x], call.dtype).reshape(x.shape)
+    if regroups:
+        most = longest_tile(routing.size, call.dtype, plan.request.device, chunk)
+        agreed = _run_regrouped(plan, memory, kernel, x, target, most)
     else:
         agreed = kernel(call, _flat(x), _flat(target))
-    if agreed and target is not out:
+    if agreed and plan.identity is not None:
+        memory.copy(out, np.broadcast_to(plan.identity, out.shape))
+    elif agreed and target is not out:
         memory.copy(out, target)
     return agreed
+
+
+def pack(memory: Memory, arrays: Sequence[Any], dtype: DType) -> Any:
+    """A new flat array with the elements of each of `arrays` in turn."""
+    flat, start = memory.empty((sum([each.size for each in arrays]),), dtype), 0
+    for each in arrays:
+        memory.copy(flat[start : (start := start + each.size)].reshape(each.shape), each)
+    return flat
+
+
+def unpack(memory: Memory, flat: Any, arrays: Sequence[Any]) -> None:
+    """The reverse of `pack`."""
+    start = 0
+    for each in arrays:
+        memory.copy(each, flat[start : (start := start + each.size)].reshape(each.shape))
+
+
+def blocks(array: Any, axis: int, size: int, lengths: Sequence[int] | None) -> list[Any]:
+    """Views that have each rank's block along `axis` in turn. Equal blocks need only one."""
+    if axis == NO_AXIS:
+        return [array.reshape(1, *array.shape)]
+    if lengths is None:
+        shape = array.shape
+        cut = array.reshape(*shape[:axis], size, shape[axis] // size, *shape[axis + 1 :])
+        return [cut.transpose(axis, *range(axis), *range(axis + 1, len(shape) + 1))]
+    before, ends = (slice(None),) * axis, accumulate(lengths)
+    return [array[*before, end - n : end] for end, n in zip(ends, lengths, strict=True)]
+
+
+def pack_blocks(axis: int, uneven: bool, x: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A `PreparedCall.pack`."""
+    pieces = blocks(x, axis, len(counts), counts.tolist() if uneven else None)
+    return pack(HOST, pieces, x.dtype) if uneven else pieces[0].copy()
+
+
+def unpack_blocks(axis: int, uneven: bool, flat: Any, out: np.ndarray, rows: np.ndarray) -> None:
+    """A `PreparedCall.unpack`."""
+    unpack(HOST, flat.ravel(), blocks(out, axis, len(rows), rows.tolist() if uneven else None))
+
+
+def longest_tile(size: int, dtype: DType, device: str | None, chunk: Callable[[int], int]) -> int:
+    """The most elements of an even call's block that are regrouped at once."""
+    nbytes = chunk(_TILE_BYTES if device == CPU else _DEVICE_TILE_BYTES)
+    return max(1, nbytes // (size * max(1, dtype.itemsize)))
 
 
 def _is_plain(array: Any, call: Call) -> bool:
@@ -60,42 +106,44 @@ def _flat(array: Any) -> Any:
     return array if array is None or array.ndim == 1 else array.reshape(-1)
 
 
-def _copied(memory: Memory, array: Any, call: Call) -> Any:
-    copy = memory.empty(array.shape, call.dtype)
-    memory.copy(copy, array)
-    return copy
+def _tiles(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+    cuts = []
+    for length in reversed(shape):
+        cuts.append([slice(start, start + most) for start in range(0, length, most)])
+        most = max(1, most // length)
+    return product([slice(None)], *reversed(cuts))
 
 
-def _run_in_tiles(
-    plan: Plan, backend: Backend, memory: Memory, kernel: Kernel, x: Any, out: Any, tile: int
-) -> bool:
-    """Blocks along a later axis are interleaved: regroup them a bounded tile at a time."""
-    call, rank, size = plan.call, backend.group.rank, backend.group.size
-    collective, dtype = call.collective, call.dtype
-    inner = call.block // plan.outer
-    most = max(1, tile // (size * max(1, dtype.itemsize)))
-    height, width = max(1, most // inner), min(inner, most)
+def _run_regrouped(plan: Plan, memory: Memory, kernel: Kernel, x: Any, out: Any, most: int) -> bool:
+    """Blocks along a later axis are interleaved. Equal ones are regrouped a tile at a time."""
+    call, routing = plan.call, plan.routing
+    counts, rows = (plan.counts, plan.rows) if routing.uneven else (None, None)
+    sources = [] if x is None else blocks(x, routing.split, routing.size, counts)
+    places = [] if out is None else blocks(out, routing.join, routing.size, rows)
 
-    def by_rank(array: Any, whole: bool) -> Any:
-        return array.reshape(plan.outer, size if whole else 1, inner).transpose(1, 0, 2)
+    def step(call: Call, sources: list[Any], places: list[Any]) -> bool:
+        sent = received = None
+        if sources:
+            is_flat = routing.split <= 0 and call is plan.call
+            sent = _flat(x) if is_flat else pack(memory, sources, call.dtype)
+        if places and routing.join <= 0 and call is plan.call:
+            return kernel(call, sent, _flat(out))
+        if places:
+            received = memory.empty((sum(each.size for each in places),), call.dtype)
+        if agreed := kernel(call, sent, received):
+            unpack(memory, received, places)
+        return agreed
 
-    for top in range(0, plan.outer, height):
-        for left in range(0, inner, width):
-            where = (slice(None), slice(top, top + height), slice(left, left + width))
-            block = min(height, plan.outer - top) * min(width, inner - left)
-            if (part := plan.tiles.get(block)) is None:
-                lengths = [block] * size
-                part = plan.tiles[block] = route(
-                    *(collective, dtype, call.reduction, call.root, rank),
-                    *(lengths, lengths, block, call.signature),
-                )
-            source = (
-                None if x is None else _copied(memory, by_rank(x, collective.splits)[where], call)
+    if routing.uneven or call.block <= most:
+        return step(call, sources, places)
+    for where in _tiles((sources or places)[0].shape[1:], most):
+        tiles = [[each[where] for each in side] for side in (sources, places)]
+        tile = (tiles[0] or tiles[1])[0]
+        if (block := tile.size // tile.shape[0]) not in plan.tiles:
+            plan.tiles[block] = flat_call(
+                *(call.collective, call.dtype, call.reduction, call.root),
+                *(routing.rank, routing.size, block, call.signature),
             )
-            place = None if out is None else by_rank(out, collective.joins)[where]
-            result = None if place is None else memory.empty(place.shape, dtype)
-            if not kernel(part, _flat(source), _flat(result)):
-                return False
-            if place is not None:
-                memory.copy(place, result)
+        if not step(plan.tiles[block], *tiles):
+            return False
     return True

@@ -1,84 +1,76 @@
 """Collectives of Python objects: pickles, moved as arrays of bytes."""
 
 import pickle
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ..collectives import ALLGATHERV, BROADCAST, GATHERV, SCATTERV, Collective
-from ..kernels.channel import MISS
-from .direct import run_uneven
-from .engine import Engine
-from .requests import Options
-from .stream import Stream
+from ..collectives import ALLGATHERV, ALLTOALLV, BROADCAST, GATHERV, SCATTERV, Collective
 
 _BYTE = np.dtype(np.uint8)
+_NO_BYTES = np.empty(0, _BYTE)
+
+_BROADCAST = BROADCAST.step_of("broadcast_object", private=True, uneven=True, joins=True)
+ALLGATHER_OBJECT = ALLGATHERV.step_of("allgather_object", private=True)
+GATHER_OBJECT = GATHERV.step_of("gather_object", private=True)
+_SCATTER = SCATTERV.step_of("scatter_object", private=True)
+_ALLTOALL = ALLTOALLV.step_of("alltoall_object", private=True)
 
 
 class Objects:
-    def __init__(self, engine: Engine, stream: Stream) -> None:
-        self._engine, self._stream = engine, stream
-        self._rank, self._size = engine.ring.rank, engine.ring.size
-        self._replay = engine.shortcuts.replay
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        run: Callable[..., Any],
+        reject: Callable[[str, Exception], NoReturn],
+    ) -> None:
+        self._rank, self._size, self._run, self._reject = rank, size, run, reject
 
     def broadcast(self, value: Any, root: Any) -> Any:
-        name, is_root = "broadcast_object", root == self._rank
-        data = self._move(BROADCAST, name, self._dump(name, value) if is_root else None, root)
-        return value if is_root else pickle.loads(data)
+        if root != self._rank:
+            return pickle.loads(self._run(_BROADCAST, _NO_BYTES, None, None, root, 0))
+        data = np.frombuffer(self._dump(_BROADCAST, value), _BYTE)
+        self._run(_BROADCAST, data, None, None, root, 0)
+        return value
 
-    def allgather(self, value: Any) -> Any:
-        return self._gather(ALLGATHERV, "allgather_object", value, 0)
-
-    def gather(self, value: Any, root: Any) -> Any:
-        return self._gather(GATHERV, "gather_object", value, root)
+    def gather(self, collective: Collective, value: Any, root: Any) -> Any:
+        data = np.frombuffer(self._dump(collective, value), _BYTE)
+        return _load_each(*self._run(collective, data, None, None, root, 0, None, None, None, True))
 
     def scatter(self, values: Any, root: Any) -> Any:
-        name, size = "scatter_object", self._size
-        if root != self._rank:
-            return pickle.loads(self._move(SCATTERV, name, None, root))
-        if not isinstance(values, Sequence | np.ndarray):
-            self._reject(name, TypeError(f"the root needs a list, got {type(values).__name__}"))
-        if len(values) != size:
-            self._reject(name, ValueError(f"got {len(values)} objects for {size} ranks"))
-        pickles = [self._dump(name, value) for value in values]
-        counts = tuple(map(len, pickles))
-        return pickle.loads(self._move(SCATTERV, name, b"".join(pickles), root, counts))
+        data, counts = (
+            self._dump_each(_SCATTER, values) if root == self._rank else (_NO_BYTES, None)
+        )
+        return pickle.loads(self._run(_SCATTER, data, None, None, root, 0, None, None, counts))
 
-    def _gather(self, collective: Collective, name: str, value: Any, root: Any) -> Any:
-        lengths = [0] * self._size
-        data = self._move(collective, name, self._dump(name, value), root, None, lengths)
-        if data is None:
-            return None
-        view, ends = data.data, accumulate(lengths)
-        return [pickle.loads(view[end - n : end]) for end, n in zip(ends, lengths, strict=True)]
+    def alltoall(self, values: Any) -> Any:
+        data, counts = self._dump_each(_ALLTOALL, values)
+        return _load_each(*self._run(_ALLTOALL, data, None, None, None, 0, 0, None, counts, True))
 
-    def _dump(self, name: str, value: Any) -> bytes:
+    def _dump(self, collective: Collective, value: Any) -> bytes:
         try:
             return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         except Exception as error:
             refusal = TypeError(f"the object cannot be pickled: {error}")
             refusal.__cause__ = error
-        self._reject(name, refusal)
-        raise AssertionError
+        self._reject(collective.name, refusal)
 
-    def _reject(self, name: str, error: Exception) -> None:
-        self._stream.call(self._engine.reject, name, error)
+    def _dump_each(self, collective: Collective, values: Any) -> tuple[np.ndarray, Any]:
+        if not isinstance(values, Sequence | np.ndarray):
+            who = "the root" if collective.from_root else "each rank"
+            refusal = TypeError(f"{who} needs a list, got {type(values).__name__}")
+            self._reject(collective.name, refusal)
+        if len(values) != self._size:
+            found = f"got {len(values)} objects for {self._size} ranks"
+            self._reject(collective.name, ValueError(found))
+        pickles = [self._dump(collective, value) for value in values]
+        return np.frombuffer(b"".join(pickles), _BYTE), list(map(len, pickles))
 
-    def _move(
-        self,
-        collective: Collective,
-        name: str,
-        data: bytes | None,
-        root: Any,
-        counts: tuple[int, ...] | None = None,
-        tally: Any = 0,
-    ) -> Any:
-        x = None if data is None else np.frombuffer(data, _BYTE)
-        if (result := self._replay(name, x, None, counts, root, tally)) is MISS:
-            options = Options(root=root, counts=counts, label=name)
-            result = self._stream.call(
-                run_uneven, self._engine, collective, x, None, options, tally
-            )
-        return result
+
+def _load_each(data: np.ndarray | None, lengths: list[int]) -> list[Any] | None:
+    if data is None:
+        return None
+    view, start = data.data, 0
+    return [pickle.loads(view[start : (start := start + length)]) for length in lengths]

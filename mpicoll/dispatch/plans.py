@@ -1,51 +1,80 @@
-"""A complete request, worked out into the parts that each rank sends and receives."""
+"""A prepared call at one set of lengths: the parts that each rank sends and receives."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import dtypes
 from ..arrays import Operand
-from ..backend import NOTHING, Call
+from ..backend import Call
 from ..collectives import Collective, Shape
 from ..dtypes import DType
-from .requests import Request, sign
+from ..kernels import routing as rules
+from ..kernels.channel import call_from
+from ..kernels.routing import ABSENT, NO_AXIS, NOTE_WORDS, PART_WORDS, Routing
+from .requests import Request
 
 
-class Rows(NamedTuple):
-    """How the rows of an uneven collective are shared out."""
+def routing_for(
+    collective: Collective,
+    rank: int,
+    size: int,
+    root: int = 0,
+    ndim: int = 1,
+    axis: int = 0,
+    concat_axis: int = 0,
+) -> Routing:
+    """All of a `Routing` that follows from the collective's record and its axes."""
+    split = axis if collective.splits else NO_AXIS
+    join = (concat_axis if collective.splits else axis) if collective.joins else NO_AXIS
+    routing = Routing(0, rank, size, root, max(ndim, collective.joins), 0, split, join, NO_AXIS)
+    sources = collective.sources(rank, size, root)
+    destinations = collective.destinations(rank, size, root)
+    routing.first_source, routing.sources_end = sources.start, sources.stop
+    routing.first_destination, routing.destinations_end = destinations.start, destinations.stop
+    routing.from_root, routing.uneven = collective.from_root, collective.uneven
+    routing.has_input = rank == root or not collective.from_root
+    routing.has_result = rank == root or not collective.to_root
+    if collective.uneven:
+        routing.exchanges = not collective.reduces
+        routing.shares_counts = collective.splits and not collective.from_root and split != join
+        if routing.exchanges:
+            routing.varying = join if collective.joins else split
+    return routing
 
-    sent: Sequence[int]
-    """To each rank, if that rank receives."""
-    received: Sequence[int]
-    """From each rank, if this rank receives."""
-    most: int
-    """Between any two ranks."""
-    stamp: object
-    """Equal on all ranks only if they work from the same counts."""
 
-
-@dataclass(slots=True)
 class Plan:
-    request: Request
+    """Making it works out the signature. Once `heard` has the others' notes, `settle` the rest."""
+
     call: Call
     shape: Shape | None
     """Of this rank's result, if it gets one."""
-    sends: bool
-    """Whether this rank's input is used."""
-    outer: int
-    """The product of the lengths before the axis: above 1, blocks are not contiguous."""
-    counts: list[int] | None
-    ordinals: tuple[int | None, ...] = ()
-    """Each rank's device, for a call on devices."""
-    runner: Any = None
-    """The device's backend and its kernel, once they have been chosen."""
-    tiles: dict[int, Call] = field(default_factory=dict)
-    """Where `outer` is above 1, the call for a tile of each length."""
-    lessons: int = 0
-    """How often it has been taught to the fast path."""
+    request = Request("")
+    identity: Any = None
+    """The result, where no rank has any data for it."""
+
+    def __init__(self, routing: Routing, shape: Shape, counts: Sequence[int] | None) -> None:
+        size = routing.size
+        self.routing, self.sends = routing, bool(routing.has_input)
+        self.counts = [0] * size if counts is None else list(counts)
+        self.lengths = list(shape or (1,))
+        self.told, self.heard = [0] * (NOTE_WORDS * size), [0] * (NOTE_WORDS * size)
+        self.parts, self.rows = [0] * (PART_WORDS * size), [0] * size
+        self.tiles: dict[int, Call] = {}
+        """Where it goes in tiles, the call for one of each length."""
+        self.signature = rules.sign(routing, self.lengths, self.counts, counts is not None)
+        rules.tell(routing, self.lengths, self.counts, self.told, self.heard)
+
+    def settle(self, collective: Collective, dtype: DType, reduction: str | None) -> bool:
+        """False if this rank's counts are not the root's."""
+        routing, result = self.routing, [0] * self.routing.ndim
+        rules.measure(routing, self.lengths, self.heard, self.rows, result)
+        block = rules.route(routing, self.lengths, self.told, self.heard, 1, self.parts)
+        self.shape = tuple(result) if routing.has_result else None
+        self.call = call_from(
+            *(collective.runs_as or collective, dtype, reduction, routing.root),
+            *(self.parts, block, self.signature),
+        )
+        return block != ABSENT
 
     def check_out(self, target: Operand | None) -> None:
         if target is None or self.shape is None:
@@ -59,61 +88,19 @@ class Plan:
             raise ValueError(f"out is on {target.device}, but x is on {self.request.device}")
 
 
-def make_plan(
-    collective: Collective,
-    request: Request,
-    rank: int,
-    size: int,
-    rows: Rows | None = None,
-    ordinals: tuple[int | None, ...] = (),
-) -> Plan:
-    assert request.shape is not None and request.dtype is not None
-    dtype, root, axis = dtypes.decode(request.dtype), request.root or 0, request.axis or 0
-    signature = sign(request.essence(), request.form, rows and rows.stamp, ordinals)
-    shape = collective.result_shape(request.shape, size, axis)
-    if rows is None:
-        block = prod(request.shape) // (size if collective.splits else 1)
-        sent: Sequence[int] = [block] * size
-        received = sent
-    else:
-        row = prod(shape[1:])
-        shape, block = (sum(rows.received), *shape[1:]), rows.most * row
-        sent, received = [n * row for n in rows.sent], [n * row for n in rows.received]
-    call = route(collective, dtype, request.reduction, root, rank, sent, received, block, signature)
-    return Plan(
-        request,
-        call,
-        shape if rank == root or not collective.to_root else None,
-        sends=rank == root or not collective.from_root,
-        outer=prod(request.shape[:axis]) if size > 1 and block else 1,
-        counts=None if rows is None else list(rows.received),
-        ordinals=ordinals,
-    )
-
-
-def route(
+def flat_call(
     collective: Collective,
     dtype: DType,
     reduction: str | None,
     root: int,
     rank: int,
-    sent: Sequence[int],
-    received: Sequence[int],
+    size: int,
     block: int,
     signature: int,
 ) -> Call:
-    """The call in which this rank has `sent[r]` elements for rank r, and gets `received[r]`."""
-    ranks = range(len(sent))
-    senders = (root,) if collective.from_root else ranks
-    receivers = (root,) if collective.to_root else ranks
-    sends = _parts(sent, collective.splits, receivers if rank in senders else ())
-    receives = _parts(received, collective.joins, senders if rank in receivers else ())
-    return Call(collective, dtype, reduction, root, sends, receives, block, signature)
-
-
-def _parts(lengths: Sequence[int], consecutive: bool, used: Sequence[int]) -> tuple[slice, ...]:
-    ends = accumulate(lengths) if consecutive else lengths
-    return tuple(
-        slice(end - length, end) if peer in used else NOTHING
-        for peer, (end, length) in enumerate(zip(ends, lengths, strict=True))
-    )
+    """The call in which each part has `block` elements."""
+    shape = (block * (size if collective.splits else 1),)
+    plan = Plan(routing_for(collective, rank, size, root), shape, None)
+    plan.signature = signature
+    plan.settle(collective, dtype, reduction)
+    return plan.call

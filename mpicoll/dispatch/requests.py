@@ -1,34 +1,15 @@
 """What one rank asks of a collective, and whether that fits what the others ask."""
 
-import operator
 from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from .. import dtypes
-from ..arrays import ARRAY, CPU, Operand
-from ..collectives import (
-    ALLTOALLV,
-    SCATTERV,
-    Collective,
-    Shape,
-    as_integer,
-    as_rank,
-)
+from .. import dtypes, reductions
+from ..arrays import ARRAY, CPU
+from ..collectives import UNKNOWN, Shape, as_integer, as_rank
 from ..errors import MismatchError, PeerError, name_ranks
 
 _MOST_VARIANTS_SHOWN = 8
-
-
-class Options(NamedTuple):
-    """A collective's arguments other than its arrays, as the caller gave them."""
-
-    op: Any = None
-    root: Any = 0
-    axis: Any = 0
-    counts: Any = None
-    label: str | None = None
-    """The name of the public call, where the arrays are mpicoll's own: no plug-in's business."""
 
 
 class Request(NamedTuple):
@@ -42,15 +23,22 @@ class Request(NamedTuple):
     shape: Shape | None = None
     device: str | None = None
     counts: tuple[int, ...] | None = None
-    """For scatterv, the rows that go to each rank."""
-    uneven: bool = False
-    """Whether ranks may differ in the length of axis 0."""
+    """The rows that go to each rank, where all ranks must agree on those."""
+    varying: int | None = None
+    """The axis in whose length the ranks may differ."""
+    concat_axis: int | None = None
     form: int = ARRAY
+    told_form: bool = False
+    """Whether all ranks' results take the form of the root's input."""
     error: str | None = None
     arrays: tuple[tuple[str | bytes, Shape, str], ...] | None = None
     """For allreduce_many, each array's dtype, shape and device."""
     ordinal: int | None = None
     """Which device of that type. Ranks differ in it, but each has to know the others'."""
+    number: Any = None
+    """The input, if it is one of Python's numbers."""
+    units: tuple[str, ...] = ()
+    """Of the arrays that have one."""
 
     def __str__(self) -> str:
         parts = []
@@ -62,6 +50,10 @@ class Request(NamedTuple):
         if self.arrays is not None:
             parts.append(f"{len(self.arrays)} arrays")
         options = {"op": self.reduction, "root": self.root, "axis": self.axis}
+        if self.concat_axis is not None:
+            options = {"split_axis": self.axis or None, "concat_axis": self.concat_axis or None}
+        elif self.varying == self.axis == 0:
+            del options["axis"]
         parts += [f"{name}={value!r}" for name, value in options.items() if value is not None]
         if self.counts is not None:
             parts.append(f"counts={list(self.counts)}")
@@ -70,8 +62,15 @@ class Request(NamedTuple):
     def essence(self) -> tuple[Any, ...]:
         """All that must be equal on every rank."""
         dtype = self.dtype and dtypes.identify(self.dtype)
-        shape = self.shape[1:] if self.uneven and self.shape is not None else self.shape
-        return (*self[:4], dtype, shape, self.device, self.counts, self.arrays)
+        shape = self.shape
+        if self.varying is not None and shape is not None:
+            shape = (*shape[: self.varying], UNKNOWN, *shape[self.varying + 1 :])
+        return (*self[:4], self.concat_axis, dtype, self.device, shape, self.counts, self.arrays)
+
+    def kind(self, ordinals: Any) -> int:
+        """A signature of all but its lengths."""
+        *options, shape, _, _ = self.essence()
+        return sign(options, len(shape), self.form if self.told_form else None, ordinals)
 
 
 def sign(*values: Any) -> int:
@@ -80,64 +79,60 @@ def sign(*values: Any) -> int:
     return int.from_bytes(digest, "little", signed=True) | 2
 
 
-def check(
-    collective: Collective,
-    options: Options,
-    source: Operand | None,
-    device: str | None,
-    rank: int,
-    size: int,
-) -> Request:
-    """This rank's request, or the ValueError or TypeError that its arguments deserve."""
-    name = options.label or collective.name
-    root = as_rank("root", options.root, size) if collective.rooted else None
-    counts = _check_counts(collective, options.counts, size)
-    if source is None:
-        if root == rank or not collective.from_root:
-            raise TypeError("x is None" + (" on the root" if collective.from_root else ""))
-        axis = as_integer("axis", options.axis) if collective.takes_axis else None
-        return Request(name, None, root, axis, device=device, counts=counts)
-    shape, dtype = tuple(source.data.shape), dtypes.native(source.data.dtype)
-    reduction = dtypes.check_reduction(options.op, dtype) if collective.reduces else None
-    collective.result_shape(shape, size, options.axis)
-    axis = collective.check_axis(shape, options.axis) if collective.takes_axis else None
-    if counts is not None and sum(counts) != shape[0]:
-        raise ValueError(
-            f"counts {list(counts)} add up to {sum(counts)}, but x has {shape[0]} rows"
-        )
-    if collective is SCATTERV and counts is None and rank == root:
-        counts = tuple(shape[0] // size + (peer < shape[0] % size) for peer in range(size))
+def check_options(given: Any, size: int) -> None:
+    """Refuse `Arguments` whose options are bad whatever the array."""
+    collective, counts = given.collective, given.counts
+    if collective.rooted:
+        as_rank("root", given.root, size)
+    if collective.splits or collective.joins:
+        as_integer("axis", given.axis)
+    if collective.splits and collective.joins:
+        as_integer("concat_axis", given.concat_axis)
+    if counts is not None:
+        if not isinstance(counts, tuple):
+            raise TypeError(f"counts must be a sequence of {size} integers, got {counts!r}")
+        if len(counts) != size or min([as_integer("each count", each) for each in counts]) < 0:
+            raise ValueError(
+                f"counts must be {size} non-negative integers, one for each rank; "
+                f"got {list(counts)}"
+            )
+
+
+def check(given: Any, example: Any, device: str | None, rank: int, size: int) -> Request:
+    """The request of `Arguments` whose input has the shape, dtype and form in `example`.
+
+    Raises the ValueError or TypeError that they deserve.
+    """
+    collective, root, counts = given.collective, given.root, given.counts
+    if given.x is None and (root == rank or not collective.from_root):
+        raise TypeError("x is None" + (" on the root" if collective.from_root else ""))
+    if example is None:
+        return Request(collective.name, None, root, given.axis, device=device, counts=counts)
+    shape, dtype, form = tuple(example[0]), dtypes.native(example[1]), example[2]
+    reduction = axis = concat_axis = varying = None
+    if collective.reduces:
+        reduction = dtypes.check_reduction(reductions.name_of(given.op), dtype)
+    collective.result_shape(shape, size, given.axis, given.concat_axis)
+    if collective.splits or collective.joins:
+        axis = collective.check_axis(shape, given.axis)
+    if collective.splits and collective.joins:
+        concat_axis = collective.check_axis(shape, given.concat_axis)
+    if collective.uneven and (collective.joins or collective.private):
+        varying = axis if concat_axis is None else concat_axis
+    has_input = rank == root or not collective.from_root
+    if collective.uneven and axis is not None and collective.splits and has_input:
+        length = shape[axis]
+        counts = counts or tuple(length // size + (peer < length % size) for peer in range(size))
+        if sum(counts) != length:
+            rows = "rows" if axis == 0 else f"along axis {axis}"
+            raise ValueError(
+                f"counts {list(counts)} add up to {sum(counts)}, but x has {length} {rows}"
+            )
     return Request(
-        *(name, reduction, root, axis, dtypes.encode(dtype), shape, source.device),
-        counts=counts if collective is SCATTERV else None,
-        uneven=collective.uneven and not collective.from_root,
-        form=source.form if collective.from_root else ARRAY,
+        *(collective.name, reduction, root, axis, dtypes.encode(dtype), shape, device),
+        *(None if axis == concat_axis else counts, varying, concat_axis, form),
+        told_form=collective.from_root,
     )
-
-
-def as_counts(counts: Any) -> Any:
-    """Counts from any sequence or array, in a form that can be hashed."""
-    if type(counts) is not list and type(counts) is not tuple:
-        counts = counts.tolist() if hasattr(counts, "tolist") else counts
-        if not isinstance(counts, Sequence):
-            return counts
-    try:
-        return tuple(map(operator.index, counts))
-    except TypeError:
-        return list(counts)  # Never remembered, though (1.0,) would equal (1,).
-
-
-def _check_counts(collective: Collective, counts: Any, size: int) -> tuple[int, ...] | None:
-    if counts is None and collective is not ALLTOALLV:
-        return None
-    if not isinstance(counts, tuple | list):
-        raise TypeError(f"counts must be a sequence of {size} integers, got {counts!r}")
-    checked = tuple(as_integer("each count", count) for count in counts)
-    if len(checked) != size or min(checked) < 0:
-        raise ValueError(
-            f"counts must be {size} non-negative integers, one for each rank; got {list(checked)}"
-        )
-    return checked
 
 
 def reconcile(requests: Sequence[Request], rank: int, hosts: Sequence[str]) -> Request:
@@ -153,6 +148,16 @@ def reconcile(requests: Sequence[Request], rank: int, hosts: Sequence[str]) -> R
         )
         error.rejections = {peer: str(requests[peer].error) for peer in faulty}
         raise error
+    holders: dict[str, list[int]] = {}
+    for peer, request in enumerate(requests):
+        for unit in set(request.units):
+            holders.setdefault(unit, []).append(peer)
+    if len(holders) > 1:
+        found = "; ".join(f"{name_ranks(who, hosts)}: {unit}" for unit, who in holders.items())
+        raise MismatchError(
+            f"{name}: only numbers are moved, and the arrays differ in their unit, so nothing was "
+            f"written. {found}"
+        )
     completed = [_complete(request, requests) for request in requests]
     variants: dict[tuple[Any, ...], list[int]] = {}
     for peer, request in enumerate(completed):
@@ -165,10 +170,8 @@ def reconcile(requests: Sequence[Request], rank: int, hosts: Sequence[str]) -> R
     lists = [request.arrays for request in requests if request.arrays is not None]
     for i, items in enumerate(zip(*lists, strict=False)):
         if len(kinds := dict.fromkeys(items)) > 1:
-            found = (
-                f"{dtypes.identify(dtype)} {shape} on {place}" for dtype, shape, place in kinds
-            )
-            lines.append(f"  xs[{i}] is {' against '.join(found)}")
+            shown = (f"{dtypes.identify(dtype)} {shape} on {at}" for dtype, shape, at in kinds)
+            lines.append(f"  xs[{i}] is {' against '.join(shown)}")
             break
     raise MismatchError(
         f"{name}: the ranks made different calls, so nothing was written:\n"
@@ -178,12 +181,15 @@ def reconcile(requests: Sequence[Request], rank: int, hosts: Sequence[str]) -> R
 
 
 def _complete(request: Request, requests: Sequence[Request]) -> Request:
-    if request.root is None or (root := requests[request.root]).name != request.name:
+    if request.root is None or not (root := requests[request.root]).told_form:
         return request
-    if request.shape is None and root.shape is not None:
-        axis = request.axis
-        if axis is not None and -len(root.shape) <= axis < 0:
-            axis += len(root.shape)
+    if root.name != request.name:
+        return request
+    # Off the root, a number is only a placeholder for the root's.
+    if request.shape is None or (request.number is not None and root.shape == ()):
+        axis, ndim = request.axis, len(root.shape or ())
+        if axis is not None and -ndim <= axis < 0:
+            axis += ndim
         device = request.device or root.device
         request = request._replace(axis=axis, dtype=root.dtype, shape=root.shape, device=device)
-    return request._replace(counts=request.counts or root.counts, form=root.form)
+    return request._replace(counts=request.counts or root.counts, form=root.form, told_form=True)

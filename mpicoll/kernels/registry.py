@@ -184,7 +184,6 @@ class Backends:
         """The backend for arrays on `device`, which starts now if it has not. Collective."""
         if device not in self._by_device:
             self._start(next(_for_devices(device))[0])
-            self.channel.shortcuts.forget()
         return self.started[self._by_device[device]]
 
     def choose(
@@ -208,7 +207,8 @@ class Backends:
         lacking = f"backend {name!r} cannot run {what}: {reason}"
         if not self._group.ring.settings.fallback:
             raise UnavailableError(f"{lacking} (and fallback=False)")
-        return Choice(self._channel_name, "fallback", lacking)
+        has_it = self.channel.supports(collective, dtype, reduction).path is not None
+        return Choice(self._channel_name if has_it else "reference", "fallback", lacking)
 
     def name_for(self, device: str) -> str:
         return self._by_device.get(device) or next(_for_devices(device))[0]

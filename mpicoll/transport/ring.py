@@ -59,9 +59,7 @@ class Ring:
         self.hosts = tuple(family.hosts[member.rank] for member in members)
         self.others = tuple(rank for rank in range(self.size) if rank != self.rank)
         self.state = array("q", [0] * state.WORDS)
-        self.descriptions: dict[int, object] = {}
-        """What recent signatures stand for, to be shown in errors."""
-        self.last_calls: Callable[[], list[str]] = self._last_calls
+        self.last_calls: Callable[[], list[str]] = list
         """The latest collectives that this rank entered, oldest first."""
         chunk = settings.chunk(mpi_link.CHUNK_BYTES)
         link = mpi_link.MpiLink(family, members, self.rank, chunk, self.can_trust_receives)
@@ -93,23 +91,6 @@ class Ring:
 
     def name(self, *ranks: int) -> str:
         return name_ranks(ranks, self.hosts)
-
-    def enter(self, signature: int) -> None:
-        """Count an agreement. The fast path does the same by itself."""
-        self.state[state.CALLS] += 1
-        self.state[state.HISTORY + self.state[state.CALLS] % state.HISTORY_LENGTH] = signature
-
-    def _last_calls(self) -> list[str]:
-        return [str(self.descriptions.get(each, "a collective")) for each in self._history()]
-
-    def prune_descriptions(self) -> None:
-        known = self.descriptions
-        self.descriptions = {each: known[each] for each in self._history() if each in known}
-
-    def _history(self) -> list[int]:
-        calls = self.state[state.CALLS]
-        numbers = range(max(1, calls - state.HISTORY_LENGTH + 1), calls + 1)
-        return [self.state[state.HISTORY + n % state.HISTORY_LENGTH] for n in numbers]
 
     @property
     def broken(self) -> bool:

@@ -12,10 +12,7 @@ MAIL = 4
 """Non-zero while messages must stay off the fast path."""
 CALLS = 5
 """How many agreements this rank has entered."""
-HISTORY = 6
-"""The signatures of the last few of them, indexed by CALLS modulo HISTORY_LENGTH."""
-HISTORY_LENGTH = 8
-WORDS = HISTORY + HISTORY_LENGTH
+WORDS = CALLS + 1
 
 NO_PLAN = 0
 """The signature of a rank that proposes nothing, and so has all ranks compare their requests."""

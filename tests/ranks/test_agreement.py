@@ -35,7 +35,7 @@ BAD = {
     "counts length": (ValueError, "one for each rank", lambda c: c.alltoallv(ones(9), [1] * 9)),
     "negative count": (ValueError, "non-negative", lambda c: c.scatterv(ones(0), [-1] * c.size)),
     "count type": (TypeError, "integer", lambda c: c.alltoallv(ones(c.size), [1.0] * c.size)),
-    "no counts": (TypeError, "sequence", lambda c: c.alltoallv(ones(c.size), None)),
+    "no counts": (TypeError, "sequence", lambda c: c.alltoallv(ones(c.size), 1)),
 }
 
 

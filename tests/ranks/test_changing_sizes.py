@@ -153,7 +153,7 @@ def test_a_root_that_changes_its_length_more_often_than_a_ring_remembers(comm):
         assert_same(comm.broadcast(None if comm.rank else x[:length]), x[:length], length)
 
 
-@pytest.mark.parametrize("kind", [bool, int, float, complex, np.float16, np.int8, np.float64])
+@pytest.mark.parametrize("kind", [np.bool_, int, float, complex, np.float16, np.int8, np.float64])
 def test_repeated_scalars_keep_their_type(comm, kind):
     for step in REPEATS:
         inputs = [np.array(kind(rank + step)) for rank in range(comm.size)]

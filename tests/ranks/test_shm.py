@@ -30,7 +30,7 @@ def shrunk(world, monkeypatch):
 
 
 def timed_methods(ring):
-    timings = ring._engine.channel._plans._timings.values()
+    timings = ring._engine.channel._planner._timings.values()
     return {method for each in timings for method in range(METHODS) if each[method]}
 
 

@@ -11,8 +11,8 @@ import pytest
 from tests.harness.jobs import ROOT
 
 LAYERS = [
-    "_version errors dtypes reductions collectives settings",
-    "runtime arrays",
+    "_version errors dtypes collectives settings",
+    "reductions runtime arrays",
     "backend",
     "transport",
     "kernels",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mpicoll.collectives import COLLECTIVES
-from mpicoll.dispatch.plans import route
+from mpicoll.dispatch.plans import flat_call
 from mpicoll.dtypes import BFLOAT16
 from mpicoll.kernels.native.programs import RECEIVE, SEND
 from mpicoll.kernels.twolevel.planner import Planner
@@ -33,12 +33,12 @@ class Cluster:
             planner.hear(everyone)
 
     def write(self, rank, name, block, dtype=np.float32, op="sum", root=0):
-        planner, collective, lengths = self.planners[rank], COLLECTIVES[name], [block] * self.size
+        planner, collective = self.planners[rank], COLLECTIVES[name]
         mates = dict.fromkeys(planner.placement.mates, 0)
         room = range(planner.staging_bytes() * len(mates) * (len(mates) > 1))
         site = Site([(each, 0) for each in range(self.size)], rank, mates, mates, room)
         reduction = op if collective.reduces else None
-        call = route(collective, np.dtype(dtype), reduction, root, rank, lengths, lengths, block, 0)
+        call = flat_call(collective, np.dtype(dtype), reduction, root, rank, self.size, block, 0)
         return planner.write(site, call)
 
     def transfers(self, rank, *call, **options):

@@ -1,7 +1,7 @@
 """Running an agreed collective on a device, in order with the streams that it touches."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ...arrays import Operand
@@ -12,7 +12,6 @@ from ...kernels.device.staging import stage
 from ...kernels.device.timeline import Timeline
 from ...transport.group import RingGroup
 from .. import layout
-from ..buckets import Bucket
 from ..plans import Plan
 from .streams import DeviceStreams
 
@@ -47,30 +46,13 @@ class DeviceCollectives:
                 timeline.add(device, stream, plan.request)
         return memory.to_host(out) if given is None and out is not None else out
 
-    def reduce_fused(
-        self,
-        bucket: Bucket,
-        memories: Sequence[Memory],
-        xs: Sequence[Any],
-        out: Sequence[Any],
-        reduce: Callable[[Any, Any], object],
-    ) -> None:
-        """Reduce the bucket's `xs` into its `out` as one array. They are in `memories`."""
-        memory = memories[0]
-        ends = accumulate(xs[i].size for i in bucket.indices)
-        with Joined(memory, memories):
+    @contextmanager
+    def joined(self, memories: Sequence[Memory]) -> Iterator[None]:
+        """Have work on the first of `memories` follow that on the others, and on the ring."""
+        with Joined(memory := memories[0], memories):
             if isinstance(memory, DeviceMemory):
                 self.timeline.follow(memory.device, memory.stream)
-            fused = memory.empty((bucket.length,), bucket.dtype)
-            parts = {
-                i: fused[end - xs[i].size : end].reshape(xs[i].shape)
-                for i, end in zip(bucket.indices, ends, strict=True)
-            }
-            for i, part in parts.items():
-                memory.copy(part, xs[i])
-            reduce(fused, fused)
-            for i, part in parts.items():
-                memory.copy(out[i], part)
+            yield
 
     def _queue(
         self,

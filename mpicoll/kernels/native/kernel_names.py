@@ -9,6 +9,7 @@ from ...dtypes import DType
 
 COMPLEX_PRODUCT = "cprod"
 CONVERT = "convert"
+_REDUCTIONS = ("sum", "prod", "max", "min", "avg", "band", "bor", "bxor")
 _BYTE = np.dtype(np.uint8)
 
 
@@ -35,6 +36,10 @@ def reducing(dtype: DType, reduction: str) -> Kernel:
     return Kernel(reduction, dtype, dtype)
 
 
+def is_compiled(dtype: DType, reduction: str) -> bool:
+    return reduction in _REDUCTIONS and dtype in dtypes.REDUCTIONS[reduction]
+
+
 def conversions(half: DType) -> tuple[Kernel, Kernel]:
     """To the accumulator, and back."""
     wide = dtypes.accumulator(half)
@@ -42,6 +47,6 @@ def conversions(half: DType) -> tuple[Kernel, Kernel]:
 
 
 def every_kernel() -> list[Kernel]:
-    kernels = [reducing(dtype, name) for name, each in dtypes.REDUCTIONS.items() for dtype in each]
+    kernels = [reducing(dtype, name) for name in _REDUCTIONS for dtype in dtypes.REDUCTIONS[name]]
     kernels += [kernel for half in dtypes.HALVES for kernel in conversions(half)]
     return list(dict.fromkeys(kernels))

@@ -5,7 +5,9 @@ Lengths and offsets count bytes. A field that names memory or a Python object ho
 
 import ctypes
 import inspect
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 WORD = 8
 LINE = 64
@@ -39,6 +41,11 @@ R = TypeVar("R", bound=ctypes.Structure)
 def _record(cls: type[R]) -> type[R]:
     cls._fields_ = [(name, ctypes.c_int64) for name in inspect.get_annotations(cls)]
     return cls
+
+
+def words_of(record: ctypes.Structure | ctypes.Array[Any]) -> np.ndarray:
+    """`record` as an array that keeps it alive, which is how compiled code is handed it."""
+    return np.frombuffer(memoryview(record).cast("B"), np.int64)
 
 
 @_record
@@ -82,8 +89,6 @@ class Host(ctypes.Structure):
     """From one rank's shared words, boards, lanes and pipes to the next one's."""
     sources: int
     """Room for one address for each rank."""
-    parts: int
-    """Room for one `Part` for each rank."""
     stack: int
     tiles: int
     own_announcement: int
@@ -91,7 +96,6 @@ class Host(ctypes.Structure):
     can_pull: int
     regions: int
     """A word with the address of the process's table of `comm.empty` memory."""
-    lessons: int
     layouts: int
     pickles: int
     """The layout of a pickled message."""
@@ -146,77 +150,6 @@ class Frame(ctypes.Structure):
 
 
 @_record
-class Plan(ctypes.Structure):
-    """A collective call."""
-
-    signature: int
-    program: int
-    """Unless 0, a `programs.Program` that stands for all the fields below."""
-    block: int
-    parts: int
-    """One `Part` for each rank."""
-    root: int
-    via: int
-    chunk: int
-    to_root: int
-    whole: int
-    """Whether it reduces the whole input, as allreduce and reduce do."""
-    in_slices: int
-    """Whether each rank reduces one slice of it for all."""
-    overwrites: int
-    """Whether, in place, it overwrites input that is meant for other ranks."""
-    large: int
-    """Whether the ranks first announce their arrays and settle on a method."""
-    methods: int
-    """A bit for each method that may run it."""
-    timings: int
-    """Each method's cost for calls like it, and then how many of those there have been."""
-    trial: int
-    """For how many calls in a row a method is tried."""
-    pair: int
-    """The kernel that reduces two ranks' values to the result, or 0 for a plain move."""
-    inner: int
-    last: int
-    """Like `inner`, a kernel on accumulators, but for the last pair."""
-    widen: int
-    narrow: int
-    shift: int
-    """The binary logarithm of the size of one real value."""
-
-
-@_record
-class Part(ctypes.Structure):
-    """What this rank has for one peer, and gets from it."""
-
-    send_start: int
-    send_bytes: int
-    receive_start: int
-    receive_bytes: int
-
-
-@_record
-class Announcement(ctypes.Structure):
-    """What a rank tells a peer ahead of a large call. It fits beside the ready flag."""
-
-    address: int
-    """Of the input that is meant for the peer."""
-    x_region: int
-    x_offset: int
-    out_region: int
-    out_offset: int
-    vote: int
-
-
-@_record
-class Region(ctypes.Structure):
-    """The mapping behind a `comm.empty` array."""
-
-    start: int
-    stop: int
-    name: int
-
-
-@_record
 class Lesson(ctypes.Structure):
     """What repeating a collective, or a message of one layout, takes."""
 
@@ -235,26 +168,6 @@ class Lesson(ctypes.Structure):
     """Whether that is the input."""
     outer: int
     """How many pieces each block has there."""
-
-
-@_record
-class RowLesson(ctypes.Structure):
-    """What repeating an uneven collective takes, whatever its counts."""
-
-    signature: int
-    templates: int
-    """For each n, the address of a `Plan` that suits parts of up to 2**n bytes."""
-    root: int
-    receiver: int
-    """The only rank that gets a result, or NOBODY if all do."""
-    splits: int
-    """1 if this rank has counts, and other rows for each rank."""
-    row_bytes: int
-    make: int
-    shape: int
-    """The list from which `make` takes the result's shape."""
-    block: int
-    """The longest part of the call that is under way."""
 
 
 @_record

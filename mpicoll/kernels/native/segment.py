@@ -22,12 +22,12 @@ from .records import (
     NOBODY,
     TILE_BYTES,
     WORD,
-    Announcement,
     End,
     Frame,
     Host,
-    Part,
+    words_of,
 )
+from .schedules import Announcement
 
 _FRAGMENT_BYTES = 32 << 10
 """Half of this is slightly faster where cores share a cache, but half as fast where they do not."""
@@ -35,11 +35,6 @@ _STREAMED_MESSAGE_BYTES = 16 << 20
 _SPINS = 256
 _NOTICE_SECONDS = 0.5
 """How long a rank that has abandoned a call gets to say why."""
-
-
-def words_of(record: ctypes.Structure | ctypes.Array[Any]) -> np.ndarray:
-    """`record` as an array that keeps it alive, which is how compiled code is handed it."""
-    return np.frombuffer(memoryview(record).cast("B"), np.int64)
 
 
 def meeting_tree(size: int, forced_radix: int | None, is_crowded: bool) -> Topology:
@@ -130,7 +125,6 @@ class Segment:
         host.local_ranks = self._keep(local_ranks)
         host.pids = self._keep(np.array([process.pid for process in processes], np.int64))
         host.sources = self._keep(np.empty(group.size, np.int64))
-        host.parts = self._keep(words_of((Part * group.size)()))
         host.stack = self._keep(np.empty(depth, np.int64))
         host.tiles = self._keep(np.empty(depth * 2 * TILE_BYTES + LINE, np.uint8)) + LINE & -LINE
         host.own_announcement = self._keep(words_of(Announcement()))

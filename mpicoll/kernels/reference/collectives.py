@@ -7,7 +7,6 @@ import numpy as np
 
 from ...arrays import as_bytes
 from ...backend import Call
-from ...collectives import BARRIER, BROADCAST
 from ...dtypes import DType
 from ...settings import Settings
 from ...transport.group import RingGroup
@@ -48,25 +47,25 @@ class Reference(Channel):
             distance *= 2
         return agreed
 
-    def attempt(self, call: Call, x: Any, out: Any) -> bool:
-        if not self.agree(call.signature):
-            return False
-        self.run(call, x, out)
-        return True
+    def barrier(self, call: Call, x: None, out: None) -> None:
+        """The agreement is all there is to it."""
 
-    def run(self, call: Call, x: Any, out: Any) -> None:
-        """Run a call that the ranks have agreed on."""
-        if call.collective is BARRIER:
-            return
-        if call.collective is BROADCAST:
-            self._broadcast(call, x, out)
-        elif not call.collective.reduces:
-            self._move(call, x, out)
-        elif call.collective.splits:
-            for _ in self._reduce_blocks(call, [x[part] for part in call.sends], out):
-                pass
-        else:
-            self._reduce(call, x, out)
+    def reduce_scatter(self, call: Call, x: Any, out: Any) -> None:
+        for _ in self._reduce_blocks(call, [x[part] for part in call.sends], out):
+            pass
+
+    def scan(self, call: Call, x: Any, out: Any) -> None:
+        assert call.reduction is not None
+        rank, size = self.group.rank, self.group.size
+        sources = call.collective.sources(rank, size, 0)
+        step = self._fold_chunk // call.dtype.itemsize
+        for start in range(0, call.block, step):
+            own = x[start : start + step]
+            parts = list(self._inbox(len(own), call.dtype))
+            parts[rank] = own
+            self._exchange(dict.fromkeys(range(rank + 1, size), own), dict(enumerate(parts[:rank])))
+            if sources:
+                fold(parts[: len(sources)], call.reduction, out[start : start + step])
 
     def _move(self, call: Call, x: Any, out: Any) -> None:
         rank, size = self.group.rank, self.group.size
@@ -86,7 +85,7 @@ class Reference(Channel):
                     send = send.copy()
                 self._exchange({peer: send}, {peer: receive})
 
-    def _broadcast(self, call: Call, x: Any, out: Any) -> None:
+    def broadcast(self, call: Call, x: Any, out: Any) -> None:
         # A binomial tree: counting from the root, a rank's parent lacks its highest bit.
         size = self.group.size
         place = (self.group.rank - call.root) % size
@@ -106,7 +105,7 @@ class Reference(Channel):
         if not place:
             as_bytes(out)[:] = data
 
-    def _reduce(self, call: Call, x: np.ndarray, out: Any) -> None:
+    def reduce(self, call: Call, x: np.ndarray, out: Any) -> None:
         # Each rank reduces one block, and hands each chunk of it to those who want the result.
         rank, size = self.group.rank, self.group.size
         length = -(-len(x) // size)
@@ -117,12 +116,16 @@ class Reference(Channel):
             gathered = {} if out is None else {r: out[blocks[r]][chunk] for r in self._others}
             self._exchange(dict.fromkeys(wanting, reduced), gathered)
 
+    allreduce, reduce_scatterv, exscan = reduce, reduce_scatter, scan
+    allgather = gather = scatter = alltoall = _move
+    allgatherv = gatherv = scatterv = alltoallv = _move
+
     def _reduce_blocks(
         self, call: Call, blocks: list[np.ndarray], out: np.ndarray | None
     ) -> Iterator[tuple[slice, np.ndarray]]:
         """Reduce all ranks' block for this rank, yielding each chunk's place and values."""
         assert call.reduction is not None
-        rank, longest = self.group.rank, len(blocks[0])
+        rank, longest = self.group.rank, max(map(len, blocks))
         step = self._fold_chunk // call.dtype.itemsize
         inbox = self._inbox(min(step, longest), call.dtype)
         for start in range(0, longest, step):

@@ -1,13 +1,14 @@
 """The `twolevel` backend."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import numpy as np
 
 from ...backend import Call
 from ...transport.family import abandoned
 from ...transport.group import RingGroup
+from ..native.backend import NativeBackend
 from ..native.segment import Segment
-from ..shm import SharedMemory
 from .planner import Planner
 from .plans import ProgramPlans
 from .routes import Placement
@@ -19,18 +20,24 @@ class _HostSegment(Segment):
         return self.group.ring.others
 
 
-class TwoLevel(SharedMemory):
-    """Its host's segment carries messages and the fast path, and programs run the collectives."""
+class TwoLevel(NativeBackend):
+    """Its host's segment carries messages, and programs run the collectives."""
 
     summary = "shared memory inside each host, MPI between hosts"
-    _plans: ProgramPlans
 
-    def _set_up(self, group: RingGroup) -> tuple[Segment, ProgramPlans]:
+    allreduce = reduce = reduce_scatter = NativeBackend.run
+    broadcast = allgather = gather = scatter = alltoall = barrier = NativeBackend.run
+    allgatherv = gatherv = scatterv = alltoallv = NativeBackend.run
+
+    def __init__(self, group: RingGroup) -> None:
         planner = Planner(Placement(group.hosts, group.rank), group.ring.settings.chunk)
         # This is the last step with other hosts, as any of them may fail in the next.
         planner.hear(group.allgather_object(planner.own_nodes()))
-        segment = _HostSegment(group.subset(planner.placement.mates))
-        return segment, ProgramPlans(segment, group, planner)
+        super().__init__(group, _HostSegment(group.subset(planner.placement.mates)))
+        self._plans = ProgramPlans(self._segment, group, planner)
+
+    def plan(self, call: Call) -> np.ndarray:
+        return self._plans.plan(call)
 
     @property
     def traffic(self) -> tuple[int, int]:
@@ -38,16 +45,9 @@ class TwoLevel(SharedMemory):
         record = self._plans.connection.record
         return record.messages_sent, record.bytes_sent
 
-    def attempt(self, call: Call, x: Any, out: Any) -> bool:
-        try:
-            return super().attempt(call, x, out)
-        except BaseException:
-            abandoned.append((x, out))
-            raise
-
     def close(self) -> None:
         if self._segment.host.users or self._plans.connection.record.unfinished:
-            abandoned.append(self._plans)
+            abandoned.append(self)
         else:
             self._plans.close()
         super().close()

@@ -6,27 +6,27 @@ from typing import Any
 import numpy as np
 
 from ...backend import Call
-from ...collectives import Collective
 from ...transport.family import COLLECTIVE
 from ...transport.group import RingGroup
 from ..native import mapping
+from ..native.backend import parts_of
 from ..native.geometry import whole_pages
-from ..native.plans import Plans
 from ..native.programs import Program
-from ..native.records import HEADER_BYTES, LINE, Plan
+from ..native.records import HEADER_BYTES, LINE
+from ..native.schedules import Plan
 from ..native.segment import Segment, words_of
 from .network import Connection
 from .planner import Planner
 from .writer import Site
 
 _MOST_PROGRAMS = 1024
+_NO_BLOCK = -2
 
 
-class ProgramPlans(Plans):
+class ProgramPlans:
     """Making it is collective over the host."""
 
     def __init__(self, segment: Segment, group: RingGroup, planner: Planner) -> None:
-        super().__init__(segment)
         self._planner = planner
         self.connection = Connection(group.ring)
         self._arenas = [np.zeros(0, np.uint8)]
@@ -38,9 +38,6 @@ class ProgramPlans(Plans):
         self._programs.clear()
         self._arenas.clear()
         self._mapping.unmap()
-
-    def for_any_rows(self, collective: Collective) -> None:
-        """A program spells out every length."""
 
     def _map(self, host: RingGroup, group: RingGroup) -> Site:
         planner, mates = self._planner, self._planner.placement.mates
@@ -59,15 +56,17 @@ class ProgramPlans(Plans):
             range(start + len(mates) * slot, start + self._mapping.nbytes),
         )
 
-    def _pack(self, call: Call) -> np.ndarray:
-        # Calls that differ only in shape, or are made anew each time, share a program.
-        key = (call.collective, call.dtype, call.reduction, call.root, call.block)
-        program = self._programs.get(key) or self._compile(call)
-        if len(self._programs) >= _MOST_PROGRAMS:
-            self._programs.clear()
-        if not call.collective.uneven:
-            self._programs[key] = program
+    def plan(self, call: Call) -> np.ndarray:
+        """A program spells out every length, so the plan serves no other."""
+        key: Any = (call.collective, call.dtype, call.reduction, call.root, call.block)
+        if call.collective.uneven:
+            key += tuple(parts_of(call))
+        if (program := self._programs.get(key)) is None:
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.clear()
+            program = self._programs[key] = self._compile(call)
         plan = Plan(signature=call.signature, program=ctypes.addressof(program))
+        plan.exact_block = _NO_BLOCK if call.collective.uneven else call.block * call.dtype.itemsize
         plan.kept = program
         return words_of(plan)
 

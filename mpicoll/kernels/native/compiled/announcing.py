@@ -2,7 +2,8 @@
 
 import ctypes
 
-from ..records import HEADER, LANE, WORD, Announcement, Frame, Host, Plan, Region
+from ..records import HEADER, LANE, WORD, Frame, Host
+from ..schedules import Announcement, Plan, Region
 from .language import compiled, view_as
 from .machine import load
 from .steps import PART_BYTES, as_part, inbox, outbox

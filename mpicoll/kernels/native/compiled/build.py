@@ -36,7 +36,12 @@ def link(target: llvm.TargetMachine) -> llvm.ModuleRef:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = False
     passes = llvm.create_pass_builder(target, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    # Along deep chains of calls, it takes a second look to see that.
+    manager.add_ipsccp_pass()
+    manager.add_simplify_cfg_pass()
+    manager.add_strip_dead_prototype_pass()
+    manager.run(module, passes)
     needed = [function.name for function in module.functions if function.is_declaration]
     if runtime := [name for name in needed if name.startswith(("numba_", "NRT_"))]:
         raise RuntimeError(f"code that can raise or allocate needs Numba's {', '.join(runtime)}")

@@ -1,16 +1,39 @@
 """Running a collective's plan, by the method that suits its size and arrays."""
 
-from ..records import PULLED, STAGED, STREAMED, Frame, Host, Plan
+from ..records import PULLED, STAGED, STREAMED, Frame, Host
+from ..schedules import ANY_BLOCK, Plan, Workspace
 from .announcing import all_mapped, announce, any_overwritten, chosen_method
 from .direct import fold_and_push, fold_mapped, pull
 from .interpreter import run_program
-from .language import compiled, entry
+from .language import compiled, entry, view_as
 from .machine import finish_streaming, load, nanoseconds
-from .python_api import as_host, data_of, from_integer, give, start_of
+from .objects import field, item
+from .python_api import (
+    as_host,
+    call_with,
+    data_of,
+    decref,
+    from_integer,
+    give,
+    to_integer,
+)
+from .routing import size_class
 from .staged import in_one_step, in_slices
 from .steps import AGREED, DISAGREED, RAISED, as_plan, meet
 from .tuning import propose, record, usable_methods
-from .waiting import KEEP_GIL_BYTES, as_frame, begin_collective, hold_gil, new_frame, release_gil
+from .waiting import (
+    KEEP_GIL_BYTES,
+    abandon,
+    as_frame,
+    begin_collective,
+    hold_gil,
+    new_frame,
+    release_gil,
+)
+
+_PLANS, _PLAN_FOR = range(2)
+
+as_workspace = view_as(Workspace)
 
 
 @compiled
@@ -79,12 +102,40 @@ def run_plan(host: Host, plan: Plan, x: int, out: int) -> int:
     return outcome
 
 
+@compiled
+def run_schedule(
+    work: Workspace, host: Host, schedule: int, signature: int, block: int, x: int, out: int
+) -> int:
+    """Run the parts at `work.parts` on arrays, either of which may be 0."""
+    words = give(item(field(schedule, _PLANS), size_class(block)))
+    if words == host.none or ANY_BLOCK != as_plan(data_of(words)).exact_block != block:
+        decref(words)
+        length = from_integer(block)
+        words = call_with(field(schedule, _PLAN_FOR), length) if length else 0
+        decref(length)
+        if words == 0:
+            abandon(host)
+            return RAISED
+    plan = as_plan(data_of(words))
+    plan.signature, plan.block, plan.parts = signature, block, work.parts
+    outcome = run_plan(host, plan, data_of(x) if x else 0, data_of(out) if out else 0)
+    if outcome == RAISED and plan.program:
+        # Never freed, because MPI may still be working on them.
+        give(x)
+        give(out)
+    decref(words)
+    return outcome
+
+
 @entry
 def attempt(self: int, arguments: int, count: int) -> int:
-    """(plan, x, out) -> 1 if the ranks agreed, 0 if not, None if the ring is not free."""
-    host = as_host(data_of(self))
+    """(schedule, signature, block, x, out) -> whether the ranks agreed, or None if busy."""
+    work = as_workspace(data_of(self))
+    host = as_host(work.host)
     if host.busy or host.closed:
         return give(host.none)
-    x, out = start_of(host, load(arguments, 1)), start_of(host, load(arguments, 2))
-    outcome = run_plan(host, as_plan(data_of(load(arguments, 0))), x, out)
+    signature, block = to_integer(load(arguments, 1)), to_integer(load(arguments, 2))
+    x, out = load(arguments, 3), load(arguments, 4)
+    x, out = 0 if x == host.none else x, 0 if out == host.none else out
+    outcome = run_schedule(work, host, load(arguments, 0), signature, block, x, out)
     return 0 if outcome == RAISED else from_integer(outcome == AGREED)

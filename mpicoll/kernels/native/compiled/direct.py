@@ -1,6 +1,7 @@
 """Collectives that read the peers' arrays where they lie, after the announcements."""
 
-from ..records import Frame, Host, Plan
+from ..records import Frame, Host
+from ..schedules import Plan
 from .announcing import as_announcement, heard
 from .folding import fold
 from .language import compiled
@@ -67,7 +68,7 @@ def _fold_inputs(
 @compiled
 def fold_mapped(host: Host, frame: Frame, plan: Plan) -> int:
     """Reduce this rank's result from the mapped inputs."""
-    nbytes = as_part(plan.parts + host.rank * PART_BYTES).receive_bytes
+    nbytes = as_part(plan.parts).receive_bytes
     _fold_inputs(host, frame, plan, 0, nbytes, frame.out, frame.out)
     return _confirm(host, frame, True)
 

@@ -23,7 +23,9 @@ from ..programs import (
     Program,
     Step,
 )
-from ..records import WORD, Frame, Host, Plan
+from ..records import WORD, Frame, Host
+from ..schedules import Plan
+from .doorbell import wake_all
 from .language import I64, address_of, compiled, primitive, view_as
 from .machine import (
     I32,
@@ -170,6 +172,7 @@ def _take(
             return DISAGREED
     elif action == SIGNAL:
         store_release(first, network.beat)
+        wake_all(host)
     elif action == AWAIT:
         went_well = _await(host, frame, network, first)
     return outcome if went_well else RAISED

@@ -3,8 +3,8 @@
 from ..records import WORD
 from .language import compiled, entry
 from .machine import copy, load, mix, store
+from .objects import dtype_of, hash_of, ndim_of, shape_of
 from .python_api import (
-    array_key,
     as_host,
     can_take_result,
     data_of,
@@ -31,7 +31,10 @@ def survey(self: int, arguments: int, count: int) -> int:
             return from_integer(0)
         if not (can_take_result(array) if writable else is_contiguous(array)):
             return from_integer(0)
-        key = mix(key, array_key(host, array))
+        key = mix(mix(key, hash_of(dtype_of(array))), ndim_of(array))
+        key = mix(key, type_of(dtype_of(array)))
+        for axis in range(ndim_of(array)):
+            key = mix(key, load(shape_of(array), axis))
     return from_integer(key | 2)
 
 

@@ -126,12 +126,6 @@ def array_key(host: Host, value: int) -> int:
 
 
 @compiled
-def row_key(host: Host, value: int) -> int:
-    """The same, whatever the length of axis 0, which the array must have."""
-    return _key_from(host, value, 1)
-
-
-@compiled
 def look_up(table: int, key: int) -> int:
     """The value for `key` in a `shortcuts.Table`, or 0."""
     slot = key >> 2

@@ -3,7 +3,8 @@
 The first chunk travels with the signature, and nothing is written to `out` before they agree.
 """
 
-from ..records import LANE, LINE, Frame, Host, Plan
+from ..records import LANE, LINE, Frame, Host
+from ..schedules import Plan
 from .folding import deliver, fold
 from .language import compiled
 from .machine import copy, store
@@ -54,7 +55,7 @@ def _fold_inboxes(
 @compiled
 def in_one_step(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
     """Each rank gets its part of each chunk from every other, and keeps or reduces them."""
-    own = as_part(plan.parts + host.rank * PART_BYTES)
+    own, reduced = as_part(plan.parts + host.rank * PART_BYTES), as_part(plan.parts).receive_bytes
     start = 0
     while True:
         _offer(host, frame, plan, start)
@@ -68,8 +69,8 @@ def in_one_step(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
         if plan.pair == 0:
             for distance in range(1 if plan.large else 0, host.size):
                 _collect(host, frame, plan, neighbour(host, distance), start, streamed)
-        elif own.receive_bytes > start:
-            nbytes, target = min(own.receive_bytes - start, plan.chunk), frame.out + start
+        elif reduced > start:
+            nbytes, target = min(reduced - start, plan.chunk), frame.out + start
             source = frame.x + own.send_start + start
             _fold_inboxes(host, plan, plan.via, source, nbytes, target, target)
         start += plan.chunk

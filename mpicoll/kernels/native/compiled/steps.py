@@ -18,9 +18,8 @@ from ..records import (
     RAISED,
     Frame,
     Host,
-    Part,
-    Plan,
 )
+from ..schedules import Part, Plan
 from .doorbell import wake_all
 from .language import compiled, view_as
 from .machine import load, load_acquire, store, store_release

@@ -4,7 +4,8 @@ Which one wins depends on the caches and on where the ranks sit, and that can ch
 Timings are kept for each collective and power of two in size.
 """
 
-from ..records import METHODS, PULLED, STAGED, Host, Plan
+from ..records import METHODS, PULLED, STAGED, Host
+from ..schedules import Plan
 from .language import compiled
 from .machine import load, store
 

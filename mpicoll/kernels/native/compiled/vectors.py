@@ -122,6 +122,7 @@ def _combine(b: Builder, kernel: Kernel, left: Any, right: Any, ranks: Any) -> A
     total = b.fadd(left, right)
     if operation == "sum":
         return total
+    assert operation == "avg"
     if kernel.source in dtypes.HALVES:
         # More than two ranks are reduced as float32, and halving is as exact as dividing.
         return b.fmul(total, _all(total, 0.5))

@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 
 from ... import dtypes
-from ...backend import NOTHING, Call
-from ...collectives import ALLREDUCE, ALLTOALL, ALLTOALLV, Collective
-from . import kernel_names, library
-from .records import (
+from ...backend import Call
+from ...collectives import Collective
+from ..native import kernel_names, library
+from ..native.backend import LARGE_BYTES, parts_of
+from ..native.records import (
     BOARD,
     HEADER,
     HEADER_PAYLOAD,
@@ -19,11 +20,10 @@ from .records import (
     PULLED,
     STAGED,
     STREAMED,
-    Plan,
 )
-from .segment import Segment
+from ..native.schedules import ANY_BLOCK, Plan
+from ..native.segment import Segment
 
-_LARGE_BYTES = 64 << 10
 _PULLED_BYTES = 128 << 10
 _STREAMED_BYTES = 8 << 20
 _CHUNK_BYTES = 64 << 10
@@ -39,77 +39,49 @@ _HALF_COST = 2
 """How much longer the half types take to reduce."""
 _CROWDED_FACTOR = 4
 """With more ranks than cores a step costs context switches, so fewer and larger ones pay."""
-_MOST_PLANS = 2048
-_ADDRESS_BITS = 48
-_BYTE = np.dtype(np.uint8)
+_OVERWRITING = ("allreduce", "scan", "exscan", "alltoall", "alltoallv")
 _PLAN_WORDS = len(Plan._fields_)
 
 
-class Plans:
+class SegmentPlanner:
     def __init__(self, segment: Segment) -> None:
         self._geometry = segment.geometry
-        self._size = segment.group.size
+        self._rank, self._size = segment.group.rank, segment.group.size
         self._settings = segment.group.ring.settings
         self._scale = _CROWDED_FACTOR if segment.group.ring.family.crowded else 1
-        self._packed: dict[int, tuple[Call, np.ndarray]] = {}
-        self._templates: dict[Collective, tuple[np.ndarray, list[np.ndarray]]] = {}
         self._timings: dict[tuple[str, int], np.ndarray] = {}
-        self.large_bytes = self._threshold(_LARGE_BYTES, 4)
-        """The size from which a call can make use of `comm.empty` arrays."""
 
-    def get(self, call: Call) -> np.ndarray:
-        """The `Plan` for `call`, followed by its parts."""
-        if (known := self._packed.get(id(call))) is None:
-            if len(self._packed) >= _MOST_PLANS:
-                self.forget()
-            known = self._packed[id(call)] = call, self._pack(call)
-        return known[1]
-
-    def for_any_rows(self, collective: Collective) -> np.ndarray | None:
-        """`RowLesson.templates`, or None if a plan cannot be filled in by compiled code."""
-        if collective not in self._templates:
-            nothing = (NOTHING,) * self._size
-            calls = (
-                Call(collective, _BYTE, None, 0, nothing, nothing, 1 << power, 0)
-                for power in range(_ADDRESS_BITS)
-            )
-            plans = [self._pack(call) for call in calls]
-            self._templates[collective] = np.array([plan.ctypes.data for plan in plans]), plans
-        return self._templates[collective][0]
-
-    def forget(self) -> None:
-        self._packed = {}
+    def plan(self, call: Call) -> np.ndarray:
+        """The `Plan` for `call` and all of its size class, followed by the parts of `call`."""
+        words = np.array([0] * _PLAN_WORDS + parts_of(call), np.int64)
+        plan, nbytes = Plan.from_buffer(words.data), call.block * call.dtype.itemsize
+        plan.parts = ctypes.addressof(plan) + ctypes.sizeof(plan)
+        plan.signature, plan.root, plan.exact_block = call.signature, call.root, ANY_BLOCK
+        # Every choice is made for the longest block of the class.
+        plan.block = max(nbytes, 1) if nbytes.bit_count() < 2 else (1 << nbytes.bit_length()) - 1
+        self._choose(plan, call)
+        plan.block = nbytes
+        return words
 
     def _threshold(self, usual: int, chunks: int) -> int:
         """`usual`, or so many chunks where tests have shrunk those."""
         return chunks * self._settings.chunk(usual // chunks)
 
-    def _pack(self, call: Call) -> np.ndarray:
-        itemsize = call.dtype.itemsize
-        parts = [
-            n * itemsize
-            for sent, got in zip(call.sends, call.receives, strict=True)
-            for n in (sent.start, sent.stop - sent.start, got.start, got.stop - got.start)
-        ]
-        words = np.array([0] * _PLAN_WORDS + parts, np.int64)
-        plan, collective = Plan.from_buffer(words.data), call.collective
-        plan.parts = ctypes.addressof(plan) + ctypes.sizeof(plan)
-        plan.signature, plan.root, plan.block = call.signature, call.root, call.block * itemsize
-        plan.to_root, plan.overwrites = (
-            collective.to_root,
-            collective in (ALLREDUCE, ALLTOALL, ALLTOALLV),
-        )
+    def _choose(self, plan: Plan, call: Call) -> None:
+        collective = call.collective
+        plan.to_root = collective.to_root
+        plan.overwrites = collective.name in _OVERWRITING
         if self._size == 1:
-            plan.chunk = max(plan.block, 1)
-            return words
+            plan.chunk = plan.block
+            return
         if call.reduction is not None:
-            plan.whole = not collective.splits
+            plan.whole = collective.name in ("allreduce", "reduce")
+            plan.operands = len(collective.sources(self._rank, self._size, self._rank))
             kernels = _kernels(call.dtype, call.reduction)
             plan.pair, plan.inner, plan.last, plan.shift, plan.widen, plan.narrow = kernels
         self._choose_route(plan, collective)
-        if plan.block >= self.large_bytes:
+        if plan.block >= self._threshold(LARGE_BYTES, 4):
             self._allow_methods(plan, call)
-        return words
 
     def _choose_route(self, plan: Plan, collective: Collective) -> None:
         same_for_all = not (collective.splits or collective.to_root)

@@ -1,0 +1,144 @@
+"""allreduce_many: many arrays reduced as a few."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import arrays, dtypes, reductions
+from ..arrays import CPU, Operand
+from ..collectives import ALLREDUCE
+from . import layout
+from .buckets import NAME, Grouping, overwritten
+from .engine import Engine
+
+_MOST_GROUPINGS = 64
+_STEP = ALLREDUCE.step_of(NAME)
+
+
+class Fusion:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._lists = engine, engine.channel.lists
+        self._groupings: dict[tuple[Any, str], Grouping] = {}
+
+    def allreduce(self, xs: Any, op: Any, out: Any) -> Any:
+        key = type(xs) is tuple and type(op) is str and self._survey(xs, out)
+        if key and (grouping := self._groupings.get((key, op))) is not None:
+            return self._meet(grouping, self._run_plain, xs, out)
+        try:
+            sources, targets, reduction = _check(xs, op, out)
+            inputs = tuple(each.data for each in sources)
+            places = None if targets is None else tuple(each.data for each in targets)
+            key = self._survey(inputs, places) if all(x.dtype.isnative for x in inputs) else 0
+            kind = key or tuple((each.data.dtype, each.data.shape, each.device) for each in sources)
+            if (kind, reduction) not in self._groupings:
+                if len(self._groupings) >= _MOST_GROUPINGS:
+                    self._groupings.clear()
+                self._groupings[kind, reduction] = Grouping(sources, reduction)
+        except Exception as error:
+            self._engine.reject(NAME, error)
+        if key:
+            results = self._meet(self._groupings[kind, reduction], self._run_plain, inputs, places)
+        else:
+            results = self._meet(self._groupings[kind, reduction], self._run_any, sources, targets)
+        if out is not None:
+            return list(out)
+        return [arrays.present(y, x, x.form) for y, x in zip(results, sources, strict=True)]
+
+    def _survey(self, xs: tuple[Any, ...], out: Any) -> int:
+        """A hash of the dtypes and shapes if compiled code can take these arrays, or else 0."""
+        if self._lists is None or not (out is None or type(out) is tuple):
+            return 0
+        key = self._lists.survey(xs, False)
+        return key if out is None or self._lists.survey(out, True) == key else 0
+
+    def _meet(self, grouping: Grouping, run: Any, xs: Any, out: Any) -> Any:
+        return self._engine.meet(
+            grouping.request, partial(run, grouping, xs, out), grouping.signature
+        )
+
+    def _run_plain(self, grouping: Grouping, xs: tuple[Any, ...], out: Any) -> list[Any]:
+        """For contiguous NumPy arrays, with no work in Python for each of them."""
+        lists: Any = self._lists
+        if out is None:
+            out = tuple(map(np.empty, grouping.shapes, grouping.dtypes))
+        elif len(grouping.buckets) + len(grouping.alone) > 1:
+            spans = np.empty((2, 2, len(xs)), np.int64)
+            lists.locate(xs, spans[0, 0])
+            lists.locate(out, spans[1, 0])
+            spans[:, 1] = spans[:, 0] + grouping.nbytes
+            if endangered := set(overwritten(spans[0].T, spans[1].T)):
+                xs = tuple(x.copy() if i in endangered else x for i, x in enumerate(xs))
+        for bucket in grouping.buckets:
+            lists.pack(fused := np.empty(bucket.length, bucket.dtype), xs, bucket.pieces)
+            lists.unpack(
+                self._engine.run(_STEP, fused, fused, grouping.reduction), out, bucket.pieces
+            )
+        for i in grouping.alone:
+            self._engine.run(_STEP, xs[i], out[i], grouping.reduction)
+        return list(out)
+
+    def _run_any(
+        self, grouping: Grouping, sources: list[Operand], targets: list[Operand] | None
+    ) -> list[Any]:
+        engine, xs = self._engine, [each.data for each in sources]
+        if targets is None:
+            shapes = zip(sources, grouping.shapes, grouping.dtypes, strict=True)
+            out = [each.memory.empty(shape, dtype) for each, shape, dtype in shapes]
+        else:
+            out = [each.data for each in targets]
+            for i in overwritten(_spans(sources), _spans(targets)):
+                copy = layout.pack(sources[i].memory, [xs[i]], grouping.dtypes[i])
+                xs[i] = copy.reshape(grouping.shapes[i])
+        for indices, dtype, *_ in grouping.buckets:
+            memories = [each[i].memory for each in (sources, targets or sources) for i in indices]
+            on_host = sources[indices[0]].device == CPU
+            with nullcontext() if on_host else engine.devices.joined(memories):
+                fused = layout.pack(memories[0], [xs[i] for i in indices], dtype)
+                engine.run(_STEP, fused, fused, grouping.reduction)
+                layout.unpack(memories[0], fused, [out[i] for i in indices])
+        for i in grouping.alone:
+            engine.run(_STEP, xs[i], out[i], grouping.reduction)
+        return out
+
+
+def _spans(operands: list[Operand]) -> np.ndarray:
+    return np.array([each.memory.bounds(each.data) for each in operands], np.int64).reshape(-1, 2)
+
+
+def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | None, str]:
+    if not isinstance(xs, list | tuple):
+        raise TypeError(f"xs must be a list of arrays, got {type(xs).__name__}")
+    sources = [arrays.adopt(x, f"xs[{i}]") for i, x in enumerate(xs)]
+    _check_one_device(sources)
+    for i, source in enumerate(sources):
+        arrays.check_arithmetic(source, f"xs[{i}]")
+    reduction = reductions.name_of(op)
+    for dtype in {source.data.dtype for source in sources}:
+        dtypes.check_reduction(reduction, dtypes.native(dtype))
+    if out is None:
+        return sources, None, reduction
+    if not isinstance(out, list | tuple):
+        raise TypeError(f"out must be a list of arrays, got {type(out).__name__}")
+    if len(out) != len(xs):
+        raise ValueError(f"out has {len(out)} arrays, but xs has {len(xs)}")
+    pairs = zip(xs, out, sources, strict=True)
+    targets = [arrays.adopt_out(y, source if y is x else None) for x, y, source in pairs]
+    for i, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        x, place = source.data, target.data
+        if dtypes.native(place.dtype) != dtypes.native(x.dtype):
+            raise TypeError(f"out[{i}] has dtype {place.dtype}, but xs[{i}] has {x.dtype}")
+        if (place.shape, target.device) != (x.shape, source.device):
+            raise ValueError(
+                f"out[{i}] is {place.shape} on {target.device}, "
+                f"but xs[{i}] is {x.shape} on {source.device}"
+            )
+    _check_one_device([*sources, *targets])
+    return sources, targets, reduction
+
+
+def _check_one_device(operands: list[Operand]) -> None:
+    places = {f"{each.device}:{each.memory.ordinal}" for each in operands if each.device != CPU}
+    if len(places) > 1:
+        raise ValueError(f"the arrays are on {' and '.join(sorted(places))}; expected one device")

@@ -1,0 +1,157 @@
+"""What `shm` and `twolevel` share: a host's segment, and plans that compiled code runs."""
+
+import ctypes
+import platform
+import sysconfig
+from collections.abc import Callable
+from functools import cached_property, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ... import arrays
+from ...arrays.frameworks import Torch
+from ...backend import Call, Support
+from ...collectives import BARRIER, Collective, Shape
+from ...dtypes import BOOL, DType
+from ...errors import MpicollError, UnavailableError
+from ...transport.group import RingGroup
+from ..channel import Channel, Lists, call_from
+from ..prepared import ANNOUNCED_WORDS, MOST_AXES, PlanCache
+from ..routing import NOTE_WORDS, PART_WORDS, size_class
+from . import kernel_names, library, mapping, regions, tensors
+from .geometry import whole_pages
+from .link import open_pipes
+from .schedules import SIZE_CLASSES, Schedule, Workspace
+from .segment import Segment, words_of
+
+LARGE_BYTES = 64 << 10
+"""The size from which a call can make use of `comm.empty` arrays."""
+_PROCESSORS = ("x86_64", "aarch64")
+_MOST_SCHEDULES = 1024
+
+
+class NativeBackend(Channel):
+    """A subclass names the collectives that it runs, and makes a `Plan` for each call."""
+
+    @classmethod
+    def probe(cls) -> None:
+        if platform.machine() not in _PROCESSORS:
+            raise UnavailableError(f"it needs {' or '.join(_PROCESSORS)}, not {platform.machine()}")
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            raise UnavailableError("it needs a build of Python that has the GIL")
+        library.load()
+        arrays.accelerators[Torch] = tensors.accelerate
+
+    def __init__(self, group: RingGroup, segment: Segment) -> None:
+        super().__init__(group)
+        self._segment = segment
+        self._schedules: dict[tuple[Any, ...], Schedule] = {}
+        size = group.size
+        lengths = {"shape": MOST_AXES, "result": MOST_AXES, "announced": ANNOUNCED_WORDS}
+        lengths |= {"counts": size, "rows": size, "parts": PART_WORDS * size}
+        lengths |= {"told": NOTE_WORDS * size, "heard": NOTE_WORDS * size}
+        self._room = room = np.zeros(sum(lengths.values()), np.int64)
+        self._work = work = Workspace(ctypes.addressof(segment.host), group.rank, size)
+        work.new_array = tensors.numpy_function(tensors.NEW_FROM_DESCR)
+        work.text, work.true, work.exception = map(id, (str, True, Exception))
+        self._words, self._views, start, base = words_of(work), {}, 0, room.ctypes.data
+        for name, length in lengths.items():
+            self._views[name] = room[start : start + length]
+            setattr(work, name, base + start * room.itemsize)
+            start += length
+        self._attempt = library.load().bind("attempt", self._words)
+
+    def plan(self, call: Call) -> np.ndarray:
+        """The `Plan` for `call`, which holds all that it refers to."""
+        raise NotImplementedError
+
+    def supports(self, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+        if reduction is not None and not kernel_names.is_compiled(dtype, reduction):
+            return Support(None, f"it has no kernel for {reduction!r} of {dtype}")
+        return super().supports(collective, dtype, reduction)
+
+    def open(self) -> None:
+        open_pipes(self._segment)
+
+    def agree(self, signature: int) -> bool:
+        self._views["parts"].fill(0)
+        return self._run(self._schedule(BARRIER, BOOL, None, 0), signature, 0, None, None)
+
+    def attempt(self, call: Call, x: Any, out: Any) -> bool:
+        self._views["parts"][:] = parts_of(call)
+        schedule = self._schedule(call.collective, call.dtype, call.reduction, call.root)
+        return self._run(schedule, call.signature, call.block * call.dtype.itemsize, x, out)
+
+    def run(self, call: Call, x: Any, out: Any) -> None:
+        """Any of the collectives that a subclass names, as the contract has it."""
+        self.group.run_on_host(call, x, out)
+
+    def compile(self, call: Call, *preludes: Call | None) -> tuple[Any, ...]:
+        schedule = self._schedule(call.collective, call.dtype, call.reduction, call.root)
+        return schedule, *(None if each is None else self.plan(each) for each in preludes)
+
+    def accelerate(
+        self, run: Callable[..., Any], cache: PlanCache, *, in_turn: bool
+    ) -> Callable[..., Any]:
+        counts, rows = self._views["counts"], self._views["rows"]
+        owner = (self._words, run, in_turn, *cache, arrays.adapters, counts, rows, self)
+        return library.load().bind("dispatch", owner)
+
+    @cached_property
+    def lists(self) -> Lists:  # type: ignore[override]
+        return Lists(*map(self._segment.bind, Lists._fields))
+
+    def empty(self, shape: Shape, dtype: DType) -> np.ndarray:
+        group, nbytes = self._segment.group, prod(shape) * dtype.itemsize
+        if nbytes < 4 * group.ring.settings.chunk(LARGE_BYTES // 4) or group.size == 1:
+            return np.empty(shape, dtype)
+        part = whole_pages(nbytes)
+        try:
+            memory = mapping.share(group, part)
+        except UnavailableError:
+            return np.empty(shape, dtype)
+        regions.register(memory)
+        return np.ndarray(shape, dtype, memory.view(), group.rank * part)
+
+    def close(self) -> None:
+        self._segment.close()
+        self._schedules.clear()
+
+    def _schedule(
+        self, collective: Collective, dtype: DType, reduction: str | None, root: int
+    ) -> Schedule:
+        # Plans count bytes, so calls that only move data share them whatever their dtype.
+        kind = (collective, dtype if reduction else BOOL, reduction, root)
+        if (schedule := self._schedules.get(kind)) is None:
+            if len(self._schedules) >= _MOST_SCHEDULES:
+                self._schedules.clear()
+            plans: list[np.ndarray | None] = [None] * SIZE_CLASSES
+            schedule = self._schedules[kind] = Schedule(plans, partial(self._plan_for, plans, kind))
+        return schedule
+
+    def _plan_for(self, plans: list[Any], kind: tuple[Any, ...], nbytes: int) -> np.ndarray:
+        collective, dtype, reduction, root = kind
+        parts = (self._views["parts"] // dtype.itemsize).tolist()
+        plan = self.plan(
+            call_from(collective, dtype, reduction, root, parts, nbytes // dtype.itemsize, 0)
+        )
+        plans[size_class(nbytes)] = plan
+        return plan
+
+    def _run(self, schedule: Schedule, signature: int, nbytes: int, x: Any, out: Any) -> bool:
+        if (agreed := self._attempt(schedule, signature, nbytes, x, out)) is None:
+            self.group.ring.check()
+            raise MpicollError("a collective was called from inside another on the same ring")
+        return bool(agreed)
+
+
+def parts_of(call: Call) -> list[int]:
+    """The words of its `Part`s."""
+    itemsize = call.dtype.itemsize
+    return [
+        length * itemsize
+        for sent, got in zip(call.sends, call.receives, strict=True)
+        for length in (sent.start, sent.stop - sent.start, got.start, got.stop - got.start)
+    ]

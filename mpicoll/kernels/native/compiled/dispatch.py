@@ -1,0 +1,297 @@
+"""The native path's entry: from a collective's arguments, through the plan cache, to its result.
+
+Whatever it has no plan for, or finds fault with, it passes on to Python with nothing written.
+"""
+
+from ....transport.state import COMPILED, GATE
+from ....transport.state import DISAGREED as MET_IN_VAIN
+from ...prepared import ANNOUNCED_WORDS
+from ...routing import NO_AXIS, NO_OPTION
+from ..records import WORD, Host
+from ..schedules import (
+    ADAPTERS,
+    ARGUMENTS,
+    FALLBACK,
+    IN_TURN,
+    PREPARED,
+    WORKSPACE,
+    Invocation,
+    Workspace,
+)
+from .collectives import as_workspace, run_plan
+from .invocation import (
+    DTYPE,
+    PRESENT,
+    SCHEDULES,
+    SHAPE_PLAN,
+    UNFIT,
+    attempt_call,
+    copy_shape,
+    delivered,
+    enter,
+    routing_of,
+)
+from .language import address_of, compiled, entry, external, on_stack, view_as
+from .machine import load, store
+from .objects import (
+    FORM,
+    WILL_WRITE,
+    WRAP,
+    are_equal,
+    dtype_of,
+    field,
+    get,
+    get_by_number,
+    hash_of,
+    index_of,
+    ndim_of,
+    pending_error,
+    set_item,
+    shape_of,
+    vectorcall,
+    viewed,
+)
+from .python_api import (
+    as_host,
+    call_with,
+    clear_error,
+    data_of,
+    decref,
+    from_integer,
+    give,
+    to_integer,
+    type_of,
+)
+from .routing import as_routing, call_key, mix, options_key
+from .steps import AGREED, DISAGREED, RAISED, as_plan
+from .waiting import abandon
+
+_new_invocation, _as_invocation = on_stack(Invocation), view_as(Invocation)
+_size_of = external("PySequence_Size", 1)
+_item_of = external("PySequence_GetItem", 2)
+_new_list = external("PyList_New", 1)
+_as_tuple = external("PyList_AsTuple", 1)
+_error_matches = external("PyErr_ExceptionMatches", 1)
+
+
+@compiled
+def _option(host: Host, value: int) -> int:
+    """An integer's value now, whatever its type. An error is left pending."""
+    return NO_OPTION if value == host.none or pending_error() else index_of(value, 0)
+
+
+@compiled
+def _read_counts(work: Workspace, host: Host, counts: int) -> bool:
+    kind = type_of(counts)
+    is_sequence = kind == host.list or kind == host.tuple or kind == host.ndarray
+    if not is_sequence or _size_of(counts) != work.size:
+        return False
+    for peer in range(work.size):
+        count = _item_of(counts, peer)
+        store(work.counts, peer, -1 if count == 0 else index_of(count, 0))
+        decref(count)
+        if load(work.counts, peer) < 0:
+            return False
+    return True
+
+
+@compiled
+def _adapter_field(host: Host, current: Invocation, value: int, index: int) -> int:
+    """None for a NumPy array or None. Any other `value` has been viewed, and so has an adapter."""
+    if value == host.none or type_of(value) == host.ndarray:
+        return host.none
+    return field(get(field(current.owner, ADAPTERS), type_of(value)), index)
+
+
+@compiled
+def _view_arrays(host: Host, current: Invocation) -> bool:
+    adapters = field(current.owner, ADAPTERS)
+    current.source = viewed(host, adapters, current.x)
+    if current.source == 0:
+        return False
+    is_same = current.out == current.x
+    current.target = give(current.source) if is_same else viewed(host, adapters, current.out)
+    if current.target == 0:
+        return False
+    will_write = _adapter_field(host, current, current.out, WILL_WRITE)
+    if current.target != current.out and will_write == host.none:
+        return False
+    model = viewed(host, adapters, current.like)
+    decref(model)
+    return model != 0
+
+
+@compiled
+def _use(host: Host, current: Invocation, key: int) -> bool:
+    """Take the prepared call under `key`, if there is one that compiled code can run."""
+    found = get_by_number(field(current.owner, PREPARED), key)
+    if found == 0 or field(found, SCHEDULES) == host.none:
+        return False
+    give(found)
+    decref(current.prepared)
+    current.prepared = found
+    return True
+
+
+@compiled
+def _find(work: Workspace, host: Host, current: Invocation) -> bool:
+    """Look the call up, and put the shape of its input at `work.shape` if this rank knows it."""
+    op = hash_of(current.op) if type_of(current.op) == work.text else current.op
+    root, axis = _option(host, current.root), _option(host, current.axis)
+    options = options_key(current.collective, op, root, axis, _option(host, current.concat_axis))
+    has_x, has_counts = current.x != host.none, current.counts != host.none
+    if pending_error() or not _view_arrays(host, current):
+        return False
+    if has_counts and not _read_counts(work, host, current.counts):
+        return False
+    example = current.source if has_x else current.target
+    if example == host.none:
+        current.blind_key = call_key(options, 0, 0, 0, 0, has_counts)
+        return _use(host, current, current.blind_key)
+    form = _adapter_field(host, current, current.x, FORM)
+    form, ndim = 0 if form == host.none else to_integer(form), ndim_of(example)
+    key = call_key(options, hash_of(dtype_of(example)), ndim, form, has_x, has_counts)
+    if not (
+        _use(host, current, key) and are_equal(dtype_of(example), field(current.prepared, DTYPE))
+    ):
+        return False
+    copy_shape(work.shape, shape_of(example), ndim)
+    routing = as_routing(routing_of(current.prepared))
+    if not has_x and routing.split != NO_AXIS and not routing.uneven:
+        store(work.shape, routing.split, load(work.shape, routing.split) * routing.size)
+    return routing.largest == 0 or -routing.largest <= load(data_of(example), 0) <= routing.largest
+
+
+@compiled
+def _drop_arrays(current: Invocation) -> None:
+    decref(current.sent)
+    decref(current.received)
+    current.sent = current.received = 0
+
+
+@compiled
+def _as_announced(work: Workspace, host: Host, current: Invocation, is_guess: bool) -> int:
+    """Attempt the call with the dtype and shape that the root last announced."""
+    if not _use(host, current, mix(current.blind_key, load(work.announced, 0))):
+        return UNFIT
+    copy_shape(work.shape, work.announced + WORD, as_routing(routing_of(current.prepared)).ndim)
+    return attempt_call(work, host, current, is_guess)
+
+
+@compiled
+def _from_root(work: Workspace, host: Host, current: Invocation) -> int:
+    """A rank that has no array guesses. If the ranks disagree, the root tells, and they retry."""
+    plan = as_plan(data_of(field(field(current.prepared, SCHEDULES), SHAPE_PLAN)))
+    first = give(current.prepared)  # It holds `plan`.
+    if current.blind_key == 0:
+        outcome = attempt_call(work, host, current, False)
+    else:
+        outcome = _as_announced(work, host, current, True)
+        if outcome == UNFIT and not (current.has_met or pending_error()):
+            enter(work, host, current)
+            # With a signature that no other rank has.
+            plan.signature += work.rank + 1 << 8
+            outcome = run_plan(host, plan, work.announced, work.announced)
+            plan.signature -= work.rank + 1 << 8
+    if outcome == DISAGREED:
+        _drop_arrays(current)
+        routing = as_routing(routing_of(current.prepared))
+        store(work.announced, 0, routing.signature)
+        copy_shape(work.announced + WORD, work.shape, min(routing.ndim, ANNOUNCED_WORDS - 1))
+        outcome = run_plan(host, plan, work.announced, work.announced)
+        if outcome == AGREED and current.blind_key == 0:
+            outcome = attempt_call(work, host, current, False)
+        elif outcome == AGREED:
+            outcome = _as_announced(work, host, current, False)
+    decref(first)
+    return outcome
+
+
+@compiled
+def _in_callers_type(host: Host, current: Invocation, result: int) -> int:
+    """Takes over `result`."""
+    if current.out == host.none:
+        model = current.x if current.like == host.none else current.like
+        wrap = _adapter_field(host, current, model, WRAP)
+        wrap = field(current.prepared, PRESENT) if wrap == host.none else wrap
+        answer = give(result) if wrap == host.none else call_with(wrap, result)
+    elif current.out == result:
+        return result
+    else:
+        done = call_with(_adapter_field(host, current, current.out, WILL_WRITE), current.out)
+        answer = give(current.out) if done else 0
+        decref(done)
+    decref(result)
+    return answer
+
+
+@compiled
+def _answer(work: Workspace, host: Host, current: Invocation) -> int:
+    if as_routing(routing_of(current.prepared)).has_result:
+        result = delivered(work, host, current)
+        result = _in_callers_type(host, current, result) if result else 0
+    else:
+        result = give(host.none)
+    if current.return_counts != work.true or result == 0:
+        return result
+    pair, rows = _new_list(2), _new_list(work.size)
+    if pair == 0 or rows == 0:
+        return 0
+    for peer in range(work.size):
+        set_item(rows, peer, from_integer(load(work.rows, peer)))
+    set_item(pair, 0, result)
+    set_item(pair, 1, rows)
+    result = _as_tuple(pair)
+    decref(pair)
+    return result
+
+
+@compiled
+def _run(work: Workspace, host: Host, current: Invocation) -> int:
+    """A new reference to the answer, 0 with an error, or `host.miss`, borrowed."""
+    outcome = UNFIT
+    if _find(work, host, current):
+        is_announced = field(field(current.prepared, SCHEDULES), SHAPE_PLAN) != host.none
+        if is_announced:
+            outcome = _from_root(work, host, current)
+        else:
+            outcome = attempt_call(work, host, current, False)
+    if outcome == AGREED:
+        return _answer(work, host, current)
+    if outcome == RAISED:
+        return 0
+    if pending_error():
+        # Python will meet the same error, and tell the other ranks. Ctrl-C would not come again.
+        if _error_matches(work.exception) & 1 == 0:
+            if current.has_met:
+                abandon(host)
+            return 0
+        clear_error()
+    store(host.state, MET_IN_VAIN, current.has_met)
+    return host.miss
+
+
+@entry
+def dispatch(self: int, arguments: int, count: int) -> int:
+    """The fields of `Invocation`, from the first, of which those left away are None."""
+    work = as_workspace(data_of(field(self, WORKSPACE)))
+    host, answer = as_host(work.host), as_host(work.host).miss
+    is_free = not (host.closed or work.busy or load(host.state, MET_IN_VAIN))
+    takes_turn = field(self, IN_TURN) != work.true
+    if is_free and not (takes_turn and load(host.state, GATE)):
+        current = _as_invocation(_new_invocation())
+        for i in range(ARGUMENTS):
+            store(address_of(current), i, load(arguments, i) if i < count else host.none)
+        current.owner = self
+        work.busy = 1
+        host.users += 1
+        store(host.state, COMPILED, takes_turn)
+        answer = _run(work, host, current)
+        _drop_arrays(current)
+        decref(current.source)
+        decref(current.target)
+        decref(current.prepared)
+        store(host.state, COMPILED, 0)
+        host.users -= 1
+        work.busy = 0
+    return vectorcall(field(self, FALLBACK), arguments, count, 0) if answer == host.miss else answer

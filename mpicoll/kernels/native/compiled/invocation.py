@@ -1,0 +1,183 @@
+"""Running a prepared call on the arrays at hand."""
+
+from ....transport.state import CALLS, NO_PLAN
+from ...prepared import HISTORY_LENGTH, MOST_AXES, PreparedCall
+from ...routing import ABSENT, COUNTS_STAGE, Routing
+from ..records import WORD, Host
+from ..schedules import COUNTS, HISTORY, ROWS, SHAPES, Invocation, Workspace
+from .collectives import run_plan, run_schedule
+from .language import compiled, external, on_stack
+from .machine import copy, load, store
+from .objects import (
+    are_equal,
+    dtype_of,
+    field,
+    ndim_of,
+    new_from_descr,
+    set_item,
+    shape_of,
+    vectorcall,
+)
+from .python_api import (
+    call,
+    call_with,
+    data_of,
+    decref,
+    give,
+    is_contiguous,
+    is_writeable,
+)
+from .routing import as_routing, measure, route, runs_in_place, sign, tell, words_at
+from .steps import AGREED, RAISED, as_plan
+
+UNFIT = RAISED + 1
+"""Beside the outcomes of a meeting: the call is for Python. It may come with an error."""
+
+WORDS, DTYPE, NEW_DTYPE, PRESENT, PACK, UNPACK, SCHEDULES = map(
+    PreparedCall._fields.index,
+    ("words", "dtype", "new_dtype", "present", "pack", "unpack", "schedules"),
+)
+DATA_SCHEDULE, COUNTS_PLAN, SHAPE_PLAN = range(3)
+
+_LARGEST_GUESS = 64 << 10
+_assign = external("PyObject_SetItem", 3)
+_scratch = on_stack(Invocation)
+
+
+@compiled
+def routing_of(prepared: int) -> int:
+    return data_of(field(prepared, WORDS))
+
+
+@compiled
+def enter(work: Workspace, host: Host, current: Invocation) -> None:
+    """Count the call ahead of its first meeting, as `Agreement.enter` does."""
+    if not current.has_met:
+        current.has_met = 1
+        calls = load(host.state, CALLS) + 1
+        store(host.state, CALLS, calls)
+        slot, ndim = calls % HISTORY_LENGTH, as_routing(routing_of(current.prepared)).ndim
+        set_item(field(current.owner, HISTORY), slot, give(current.prepared))
+        shapes = data_of(field(current.owner, SHAPES))
+        for axis in range(ndim):
+            store(shapes, slot * MOST_AXES + axis, load(work.shape, axis))
+
+
+@compiled
+def _call_with(function: int, first: int, second: int, third: int) -> int:
+    """`function` of two arguments, or of three unless `third` is 0."""
+    arguments = _scratch()
+    store(arguments, 0, first)
+    store(arguments, 1, second)
+    store(arguments, 2, third)
+    return vectorcall(function, arguments, 3 if third else 2, 0)
+
+
+@compiled
+def _new_result(work: Workspace, host: Host, prepared: int, ndim: int) -> int:
+    make = field(prepared, NEW_DTYPE)
+    dtype = give(field(prepared, DTYPE)) if make == host.none else call(make)
+    if dtype == 0:
+        return 0
+    return new_from_descr(work.new_array, host.ndarray, dtype, ndim, work.result, 0, 0)
+
+
+@compiled
+def _bytes_of(routing: Routing, shape: int) -> int:
+    nbytes = routing.itemsize
+    for axis in range(routing.ndim):
+        nbytes *= load(shape, axis)
+    return nbytes
+
+
+@compiled
+def _can_take_result(work: Workspace, routing: Routing, prepared: int, target: int) -> bool:
+    if ndim_of(target) != routing.ndim or not is_writeable(target):
+        return False
+    for axis in range(routing.ndim):
+        if load(shape_of(target), axis) != load(work.result, axis):
+            return False
+    return are_equal(dtype_of(target), field(prepared, DTYPE))
+
+
+@compiled
+def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing) -> bool:
+    """Make the flat arrays that the backend works on, as `layout.run` does."""
+    prepared, source, target = current.prepared, current.source, current.target
+    if routing.has_result:
+        if target != host.none and not _can_take_result(work, routing, prepared, target):
+            return False
+        if target != host.none and routing.fills_in_place and is_contiguous(target):
+            current.received = give(target)
+        else:
+            current.received = _new_result(work, host, prepared, routing.ndim)
+        if current.received == 0:
+            return False
+    if not routing.has_input:
+        return True
+    if field(prepared, PACK) != host.none:
+        current.sent = _call_with(field(prepared, PACK), source, field(current.owner, COUNTS), 0)
+        return current.sent != 0
+    is_usable = is_contiguous(source)
+    if is_usable and current.received == target:
+        offset = data_of(target) - data_of(source)
+        if -_bytes_of(routing, work.result) < offset < _bytes_of(routing, work.shape):
+            is_usable = runs_in_place(routing, words_at(work.parts), 1, offset) != 0
+    current.sent = give(source) if is_usable else call_with(host.copy, source)
+    return current.sent != 0
+
+
+@compiled
+def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: bool) -> int:
+    """Meet the other ranks with the shape at `work.shape`, and run the call if they agree."""
+    routing, schedules = (
+        as_routing(routing_of(current.prepared)),
+        field(current.prepared, SCHEDULES),
+    )
+    shape, counts = words_at(work.shape), words_at(work.counts)
+    told, heard = words_at(work.told), words_at(work.heard)
+    signature = sign(routing, shape, counts, current.counts != host.none)
+    if signature == NO_PLAN:
+        return UNFIT
+    tell(routing, shape, counts, told, heard)
+    if routing.exchanges:
+        plan = as_plan(data_of(field(schedules, COUNTS_PLAN)))
+        plan.signature = signature ^ COUNTS_STAGE
+        enter(work, host, current)
+        outcome = run_plan(host, plan, work.told, work.heard)
+        if outcome != AGREED:
+            return outcome
+    measure(routing, shape, heard, words_at(work.rows), words_at(work.result))
+    block = route(routing, shape, told, heard, routing.itemsize, words_at(work.parts))
+    if block == ABSENT or 0 < routing.longest < block:
+        return UNFIT
+    if is_guess and block > _LARGEST_GUESS and not routing.exchanges:
+        return UNFIT
+    if not _lay_out(work, host, current, routing):
+        return UNFIT
+    enter(work, host, current)
+    schedule = field(schedules, DATA_SCHEDULE)
+    return run_schedule(work, host, schedule, signature, block, current.sent, current.received)
+
+
+@compiled
+def delivered(work: Workspace, host: Host, current: Invocation) -> int:
+    """A new reference to the array that has the result, which is the target if there is one."""
+    prepared, place = current.prepared, current.target
+    unpack = field(prepared, UNPACK)
+    if unpack == host.none:
+        if place == host.none or place == current.received:
+            return give(current.received)
+        # The status is a C int.
+        return 0 if _assign(place, host.ellipsis, current.received) & 1 else give(place)
+    ndim = as_routing(routing_of(prepared)).ndim
+    place = _new_result(work, host, prepared, ndim) if place == host.none else give(place)
+    done = _call_with(unpack, current.received, place, field(current.owner, ROWS)) if place else 0
+    decref(done if done else place)
+    return place if done else 0
+
+
+@compiled
+def copy_shape(target: int, source: int, ndim: int) -> None:
+    store(target, 0, 1)  # A scalar is gathered as one row.
+    copy(target, source, ndim * WORD)

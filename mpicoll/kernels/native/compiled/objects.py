@@ -1,0 +1,82 @@
+"""Reading and making Python objects through the C interfaces of CPython and NumPy."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from ..records import WORD, Host
+from .language import I64, compiled, external, primitive
+from .machine import Builder, load, load_int32, pointer
+from .python_api import _DIMENSIONS, _DTYPE, _NDIM, call_with, decref, from_integer, give, type_of
+
+VIEW, WRAP, WILL_WRITE, FORM = range(4)
+"""The fields of an `arrays.Adapter`."""
+
+field = external("PyTuple_GetItem", 2)
+item = external("PyList_GetItem", 2)
+set_item = external("PyList_SetItem", 3)
+get = external("PyDict_GetItem", 2)
+hash_of = external("PyObject_Hash", 1)
+vectorcall = external("PyObject_Vectorcall", 4)
+pending_error = external("PyErr_Occurred", 0)
+index_of = external("PyNumber_AsSsize_t", 2)
+_compare = external("PyObject_RichCompareBool", 3)
+_EQUAL = 2
+
+
+def _call_at(b: Builder, function: Any, *arguments: Any) -> Any:
+    return b.call(pointer(b, function, ir.FunctionType(I64, [I64] * len(arguments))), arguments)
+
+
+@primitive
+def call_pointer(b: Builder, function: Any, first: Any, second: Any) -> Any:
+    """Call a C function of two words."""
+    return _call_at(b, function, first, second)
+
+
+@primitive
+def new_from_descr(
+    b: Builder, function: Any, kind: Any, dtype: Any, ndim: Any, shape: Any, steps: Any, data: Any
+) -> Any:
+    """PyArray_NewFromDescr, which takes over `dtype`. It allocates, if `data` is 0."""
+    writeable = b.select(b.icmp_signed("==", data, I64(0)), I64(0), I64(0x400))
+    return _call_at(b, function, kind, dtype, ndim, shape, steps, data, writeable, I64(0))
+
+
+@compiled
+def ndim_of(array: int) -> int:
+    return load_int32(array + _NDIM * WORD)
+
+
+@compiled
+def shape_of(array: int) -> int:
+    return load(array, _DIMENSIONS)
+
+
+@compiled
+def dtype_of(array: int) -> int:
+    return load(array, _DTYPE)
+
+
+@compiled
+def are_equal(first: int, second: int) -> bool:
+    # The result is a C int.
+    return first == second or _compare(first, second, _EQUAL) & 3 == 1
+
+
+@compiled
+def get_by_number(table: int, key: int) -> int:
+    """A borrowed reference to what a dict has for `key`, or 0."""
+    number = from_integer(key)
+    found = get(table, number) if number != 0 else 0
+    decref(number)
+    return found
+
+
+@compiled
+def viewed(host: Host, adapters: int, value: int) -> int:
+    """A new reference to None or to a NumPy array of `value`. 0 may come with an error."""
+    if value == host.none or type_of(value) == host.ndarray:
+        return give(value)
+    adapter = get(adapters, type_of(value))
+    return call_with(field(adapter, VIEW), value) if adapter != 0 else 0

@@ -1,0 +1,152 @@
+"""The records that tell compiled code how to run a collective. See `records` for their form."""
+
+import ctypes
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .records import _record
+
+WORKSPACE, FALLBACK, IN_TURN, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(9)
+"""The items of the tuple that `dispatch` is bound to."""
+ARGUMENTS = 10
+ANY_BLOCK = -1
+SIZE_CLASSES = 128
+"""One for each power of two, and one for the lengths between it and the next."""
+
+
+class Schedule(NamedTuple):
+    """How a backend runs one collective, dtype, reduction and root at any length."""
+
+    plans: list[np.ndarray | None]
+    """By size class, the `Plan` that `plan_for` last gave."""
+    plan_for: Callable[[int], np.ndarray]
+    """The `Plan` for the parts at hand, given the longest of all ranks'."""
+
+
+@_record
+class Plan(ctypes.Structure):
+    """A collective call."""
+
+    signature: int
+    exact_block: int
+    """Unless ANY_BLOCK, the one length that it serves."""
+    program: int
+    """Unless 0, a `programs.Program` that stands for all the fields below."""
+    block: int
+    parts: int
+    """One `Part` for each rank."""
+    root: int
+    via: int
+    chunk: int
+    to_root: int
+    whole: int
+    """Whether it reduces the whole input, as allreduce and reduce do."""
+    in_slices: int
+    """Whether each rank reduces one slice of it for all."""
+    overwrites: int
+    """Whether, in place, it overwrites input that is meant for other ranks."""
+    large: int
+    """Whether the ranks first announce their arrays and settle on a method."""
+    methods: int
+    """A bit for each method that may run it."""
+    timings: int
+    """Each method's cost for calls like it, and then how many of those there have been."""
+    trial: int
+    """For how many calls in a row a method is tried."""
+    operands: int
+    """How many ranks, from the first, it reduces."""
+    pair: int
+    """The kernel that reduces two ranks' values to the result, or 0 for a plain move."""
+    inner: int
+    last: int
+    """Like `inner`, a kernel on accumulators, but for the last pair."""
+    widen: int
+    narrow: int
+    shift: int
+    """The binary logarithm of the size of one real value."""
+
+
+@_record
+class Part(ctypes.Structure):
+    """What this rank has for one peer, and gets from it."""
+
+    send_start: int
+    send_bytes: int
+    receive_start: int
+    receive_bytes: int
+
+
+@_record
+class Announcement(ctypes.Structure):
+    """What a rank tells a peer ahead of a large call. It fits beside the ready flag."""
+
+    address: int
+    """Of the input that is meant for the peer."""
+    x_region: int
+    x_offset: int
+    out_region: int
+    out_offset: int
+    vote: int
+
+
+@_record
+class Region(ctypes.Structure):
+    """The mapping behind a `comm.empty` array."""
+
+    start: int
+    stop: int
+    name: int
+
+
+@_record
+class Workspace(ctypes.Structure):
+    """Where a ring's dispatcher works out a call. The arrays are as `routing` names them."""
+
+    host: int
+    rank: int
+    size: int
+    busy: int
+    shape: int
+    result: int
+    counts: int
+    rows: int
+    told: int
+    heard: int
+    parts: int
+    announced: int
+    """The signature of a kind of call and the shape of its input, as the root last told them."""
+    new_array: int
+    """NumPy's PyArray_NewFromDescr."""
+    text: int
+    true: int
+    exception: int
+
+
+@_record
+class Invocation(ctypes.Structure):
+    """One call: its ARGUMENTS, as `dispatch.Arguments` has them, and what is made of those."""
+
+    collective: int
+    x: int
+    out: int
+    op: int
+    root: int
+    axis: int
+    concat_axis: int
+    like: int
+    counts: int
+    return_counts: int
+    owner: int
+    """The tuple that the entry is bound to."""
+    prepared: int
+    source: int
+    target: int
+    """Like `source` for `x`, a NumPy view of `out`, or None."""
+    sent: int
+    received: int
+    """Like `sent`, the flat array that the backend works on, or 0."""
+    blind_key: int
+    """Unless 0, the key of a call in which this rank has no array."""
+    has_met: int

@@ -1,0 +1,45 @@
+"""The reductions: their names, the dtypes that they take, and their order."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from . import dtypes
+from .dtypes import REDUCTIONS, DType
+
+ReductionName = Literal["sum", "prod", "max", "min", "avg", "band", "bor", "bxor"]
+
+T = TypeVar("T")
+
+
+def name_of(op: object) -> str:
+    """The canonical name of `op`, which may be one of mpi4py's operators."""
+    if (MPI := sys.modules.get("mpi4py.MPI")) is not None and isinstance(op, MPI.Op):
+        known = (name for name in REDUCTIONS if op == getattr(MPI, name.upper(), None))
+        if (name := next(known, None)) is None:
+            raise ValueError(
+                "of MPI's operators, op takes SUM, PROD, MAX, MIN, BAND, BOR and BXOR; for the "
+                "others pass a function such as np.logical_and, or use minloc or maxloc"
+            )
+        return name
+    return dtypes.name_reduction(op)
+
+
+def identity(reduction: str, dtype: DType) -> np.ndarray | None:
+    """What a reduction of no operands gives, if it has such a value."""
+    value = {"sum": 0, "prod": 1, "band": -1, "bor": 0, "bxor": 0}.get(reduction)
+    return None if value is None else np.array(value).astype(dtype)
+
+
+def pairwise(function: Callable[[T, T], T], operands: Sequence[T]) -> T:
+    """`function` over `operands` in the pairwise order."""
+    if len(operands) == 1:
+        return operands[0]
+    # Pairing neighbours round after round leaves the largest power of two on the left.
+    left = 1 << (len(operands) - 1).bit_length() - 1
+    return function(pairwise(function, operands[:left]), pairwise(function, operands[left:]))
+
+
+Reduction = ReductionName | Callable[[Any, Any], Any]
