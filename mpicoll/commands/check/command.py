@@ -13,7 +13,6 @@ from .. import commandline as cli
 from ..bench.measuring import COPIES
 from ..commandline import ExitStatus, Positive, echo, format_size, format_table
 from ..info import BackendState, backends, describe_hosts, start
-from ..info import info as info
 from . import speeds, values, verdicts
 from .speeds import Speed
 from .values import Outcome

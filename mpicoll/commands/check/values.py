@@ -10,7 +10,6 @@ from ...collectives import ALLREDUCE, BARRIER, Collective
 from ...communicator import Communicator
 from ...conformance import inputs, oracle
 from ...dtypes import BFLOAT16
-from ...kernels import registry
 from ..bench import calls
 from ..bench.workload import OPS, Problem
 
@@ -46,7 +45,7 @@ def check_backend(world: Communicator, comm: Communicator, name: str) -> Iterato
             yield outcome(op.name, call, _leaves_early(world, comm))
         else:
             yield outcome(op.name, call, sum(_count_wrong(comm, op, size) for size in _SIZES))
-    if registry.load(name).exact_order:
+    if comm._engine.backends.asked_for.exact_order:
         yield outcome(SAME_BITS, ALLREDUCE.name, _count_wrong_bits(comm))
 
 
