@@ -6,6 +6,7 @@ Rank 0 starts the process manager of pmi.py, and the others find it through PyTo
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -28,6 +29,8 @@ _OUTER_LAUNCHERS = ("PMI_", "PMIX_", "MPI_LOCAL", "HYDI_", "MPICOLL_RANK_PID")
 _CONNECTING_TIME = 10.0
 _REPORTING_TIME = 2.0
 """Seconds that a rank outlives the job's first failure, which its launcher should see first."""
+_SAVING_TIME = 30.0
+"""The same for a rank that handles SIGTERM, and may be saving its work. torchrun allows as much."""
 _REMEDY = "start the job with `mpicoll run -n N script.py` or `mpiexec -n N python script.py`"
 
 _is_settled = False
@@ -218,7 +221,7 @@ def _end_with_job(lifeline: socket.socket, rank: int) -> None:
     """End this rank when another has failed. PyTorch's launchers do so only on that one's host."""
     failure = _next_line(lifeline, None)
     flush_output()
-    time.sleep(_REPORTING_TIME)
+    time.sleep(_SAVING_TIME if callable(signal.getsignal(signal.SIGTERM)) else _REPORTING_TIME)
     flush_output()
     say(f"rank {rank} on {socket.gethostname()} exits, because {failure}")
     os._exit(1)

@@ -40,20 +40,16 @@ def _rendezvous(
     place = int(asked.get("rank", -1)), int(asked.get("world_size", -1))
     torch_launchers.join_if_launched(runtime.load_mpi(), _seconds(timeout), *place)
     world = _world(*place)
-    _close_store()
     torchrun.set_variables(world)
-    _store = Store(world)
+    # Slower ranks may use the last store for as long as they have not come here.
+    previous, _store = _store, Store(world)
+    if previous is not None:
+        previous.close()
     yield _store, world.rank, world.size
 
 
-def _close_store() -> None:
-    if _store is not None:
-        _store.close()
-
-
 def _create(options: Any, pg_options: Any) -> ProcessGroup:
-    is_default = not options.global_ranks_in_group
-    if is_default:
+    if not options.global_ranks_in_group:
         rank, size = options.group_rank, options.group_size
     else:
         rank, size = dist.get_rank(), dist.get_world_size()
@@ -69,7 +65,7 @@ def _create(options: Any, pg_options: Any) -> ProcessGroup:
     assert comm is not None
     if options.timeout != dist.default_pg_timeout:
         comm.timeout = timeout
-    return ProcessGroup(comm, options.store, _close_store if is_default else None)
+    return ProcessGroup(comm, options.store)
 
 
 def _seconds(timeout: timedelta) -> float | None:

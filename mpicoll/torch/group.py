@@ -37,14 +37,14 @@ class ProcessGroup(dist.ProcessGroup):
     # The calls that training loops make most try plain tensors first, inline, to save most
     # of a small call's time. `opts` is an options object, or the op or root itself.
 
-    def __init__(
-        self, comm: Communicator, store: Any, on_shutdown: Callable[[], None] | None = None
-    ) -> None:
+    supports_splitting = False
+    """Whether `split_group` works. Use `new_group`."""
+
+    def __init__(self, comm: Communicator, store: Any) -> None:
         super().__init__(comm.rank, comm.size)
         self._store = store
         self.comm = comm
         """The ring under this group, in order with its calls."""
-        self._on_shutdown = on_shutdown
         self._name = self._description = ""
 
     def __repr__(self) -> str:
@@ -195,11 +195,7 @@ class ProcessGroup(dist.ProcessGroup):
         self.comm.timeout = timeout.total_seconds() or None
 
     def shutdown(self) -> None:
-        try:
-            self.comm.close()
-        finally:
-            if self._on_shutdown is not None:
-                self._on_shutdown()
+        self.comm.close()
 
     def abort(self) -> None:
         stream = self.comm._stream

@@ -62,7 +62,10 @@ for _ in range(2):
     start()
     assert total() == total(dist.new_group()) == 3
     assert listening() == before
+    store = dist.group.WORLD.get_group_store()
     dist.destroy_process_group()
+    world.barrier()
+    assert store.add(f"late {{world.rank}}", 1) == 1
 assert [os.environ[name] for name in ("RANK", "LOCAL_RANK")] == [str(world.rank)] * 2
 assert os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"] == "2"
 assert os.environ["ROLE_NAME"] == "the user's"

@@ -78,6 +78,12 @@ def test_open_mpi_gives_the_remedy():
 
 
 @pytest.mark.slow
+def test_a_rank_that_handles_sigterm_may_finish_saving(tmp_path):
+    found, _ = outcomes(sys.executable, WORKERS, "fork", tmp_path, "saves")
+    assert found == {"saved": {}, "saves": {"statuses": [0, -signal.SIGTERM]}}
+
+
+@pytest.mark.slow
 def test_spawn(tmp_path):
     found, _ = outcomes(sys.executable, WORKERS, "spawn", tmp_path, "tcp", "raises")
     assert found["tcp"] == ONE_HOST

@@ -120,6 +120,21 @@ def killed(rank, size, port):
     dist.barrier()
 
 
+def saves(rank, size, port):
+    """Both ranks are told to end, and only rank 0 has something to save first."""
+
+    def save(*_):
+        time.sleep(3)
+        report(case="saved")
+        os._exit(0)
+
+    if rank == 0:
+        signal.signal(signal.SIGTERM, save)
+    start(rank, size, port)
+    dist.barrier()
+    signal.raise_signal(signal.SIGTERM)
+
+
 def uninformed(rank, size, port):
     dist.init_process_group("mpicoll", init_method="mpicoll://")
 
@@ -145,7 +160,7 @@ def launch(method, case):
         port = unused.getsockname()[1]
     size = 3 if case in ("hosts", "same_rank", "killed") else 2
     job = mp.start_processes(globals()[case], (size, port), size, False, start_method=method)
-    if case == "killed":
+    if case in ("killed", "saves"):
         for process in job.processes:
             process.join()
         return report(case=case, statuses=[process.exitcode for process in job.processes])
