@@ -240,6 +240,19 @@ def test_torch_compile(world):
 
 
 @pytest.mark.slow
+def test_calls_stay_out_of_the_graph_if_the_compilers_private_names_change(monkeypatch):
+    class Group:
+        def is_traced(self):
+            return torch.compiler.is_compiling()
+
+    step = torch.compile(lambda x: x + Group().is_traced(), backend="eager")
+    with monkeypatch.context() as patch:
+        patch.delattr(torch._C._dynamo.eval_frame, "_FrameAction")
+        mpicoll.torch.eager.keep(Group)
+    assert step(torch.zeros(1)).item() == 0
+
+
+@pytest.mark.slow
 def test_sharded_optimizer_state(world):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
