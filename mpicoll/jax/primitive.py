@@ -31,6 +31,7 @@ for _kinds in (
     effects.control_flow_allowed_effects,
     effects.custom_derivatives_allowed_effects,
     effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,
 ):
     _kinds.add_type(_Communication)
 

@@ -106,13 +106,27 @@ def test_calls_keep_program_order_whatever_each_rank_uses(world):
         assert program(jnp.full(2, float(step)))[0] == step * world.size * 10**world.rank
 
 
-def test_a_rank_that_ignores_a_result_joins_its_backward_pass(world):
+def scanned(function):
+    return lambda x: jax.lax.map(function, x)
+
+
+@pytest.mark.parametrize("wrap", [partial, jax.jit, jax.checkpoint, scanned])
+def test_a_rank_that_ignores_a_result_joins_its_backward_pass(world, wrap):
     def loss(x):
-        total = jax.jit(mj.reduce)(x)
+        total = wrap(mj.reduce)(x)
         return total.sum() if world.rank == 0 else (3 * x).sum()
 
     for gradient in (jax.grad(loss), jax.jit(jax.grad(loss))):
         assert gradient(jnp.ones(2)).tolist() == [4 if world.rank else 1] * 2
+
+
+def test_a_checkpoint_does_not_repeat_a_call(world):
+    def loss(x):
+        return jnp.sin(mj.allreduce(jnp.sin(x)))
+
+    wrap = jax.checkpoint if world.rank else partial
+    expected = world.size * np.cos(world.size * np.sin(1)) * np.cos(1)
+    assert jax.jit(jax.grad(wrap(loss)))(1.0) == pytest.approx(expected)
 
 
 def test_the_ring_is_free_while_jax_runs_in_the_background(world):

@@ -72,8 +72,12 @@ def test_calls_whose_result_a_rank_does_not_use(world, mode):
         last = mp.allreduce(x.detach())
         return total.sum() if rank else (total * peak + last).sum()
 
-    MODES[mode](program)(x := leaf([rank + 1.0])).backward()
-    assert x.grad.item() == 2 * (rank + 1) * (2 * world.size - 1)
+    size, x = world.size, leaf([rank + 1.0])
+    MODES[mode](program)(x).backward()
+    assert x.grad.item() == 2 * (rank + 1) * (2 * size - 1)
+    total, last = sum(r * r for r in range(size + 1)), sum(range(size + 1))
+    with paddle.no_grad():
+        assert MODES[mode](program)(x.detach()).item() == (total if rank else total * size + last)
 
 
 def test_lengths_that_change_between_runs_of_a_static_program(world):
@@ -220,6 +224,22 @@ def test_data_parallel_gradients_of_every_kind(world):
     assert_allclose(inner.table.weight.grad.numpy().ravel() * size, counts, rtol=1e-6)
     assert (inner.own.grad.item(), inner.thawed.grad.item()) == (rank, (size - 1) / 2)
     assert inner.unused.grad is None
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_data_parallel_with_recomputation(world, reentrant):
+    from paddle.distributed.fleet.utils import recompute
+
+    class Recomputed(Branching):
+        def forward(self, x, rare):
+            return self.never(recompute(self.rare, self.shared(x), use_reentrant=reentrant))
+
+    model, alone = mp.DataParallel(Recomputed(world.rank)), Recomputed(0)
+    xs = [paddle.to_tensor(random(rank, (2, 3))) for rank in range(world.size)]
+    model(xs[world.rank], True).square().mean().backward()
+    alone(paddle.concat(xs), True).square().mean().backward()
+    for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        assert_close(ours.grad, expected.grad)
 
 
 def test_models_that_differ_are_refused(world):
