@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..arrays import adopt
 from ..communicator import Communicator
 from ..dispatch.messages import Exchange
 from ..dispatch.progress import MessageWork
@@ -46,6 +47,7 @@ class ProcessGroup(dist.ProcessGroup):
         self.comm = comm
         """The ring under this group, in order with its calls."""
         self._name = self._description = ""
+        adopt(torch.empty(1))  # The first tensor that is seen turns on the compiled TORCH.plain.
 
     def __repr__(self) -> str:
         return f"<mpicoll process group {self._name!r} on {self.comm}>"
