@@ -205,7 +205,9 @@ def _join(
         own.withdraw(parent.family)
         raise
     members = [Member(parent.members[r].rank, o.port) for r, o in zip(ranks, offers, strict=True)]
-    return _start(Ring(parent.family, members, own.ring_id, settings), own, lambda _: offers)
+    ring = Ring(parent.family, members, own.ring_id, settings)
+    ring.probed = parent.probed
+    return _start(ring, own, lambda _: offers)
 
 
 def _start(ring: Ring, own: _Offer, hear_offers: Callable[[RingGroup], list[_Offer]]) -> Engine:
@@ -233,7 +235,9 @@ def _start(ring: Ring, own: _Offer, hear_offers: Callable[[RingGroup], list[_Off
             step = secrets.randbelow(16) if ring.rank == 0 else 0
             claims = group.allgather_object((claimed, next_id() + step))
             is_settled, proposals = all(each[0] for each in claims), [each[1] for each in claims]
-        return Engine(group)
+        engine = Engine(group)
+        ring.probed = frozenset(engine.backends.started)
+        return engine
     except BaseException as error:
         if claimed:
             release_id(ring.ring_id)

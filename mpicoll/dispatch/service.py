@@ -55,7 +55,8 @@ class Service:
         return True
 
     def _is_in_earlier_call(self) -> bool:
-        return self.stream._runner == get_ident() or self._interrupted in reentry.stack()
+        is_interrupted_call = any(frame is self._interrupted for frame in reentry.stack())
+        return is_interrupted_call or self.stream._runner == get_ident()
 
     def _is_in_use(self) -> bool:
         if self._interrupted is not None and reentry.is_running(self._interrupted):

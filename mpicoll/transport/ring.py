@@ -70,6 +70,8 @@ class Ring:
         self.left = self._farewells.left
         """The farewells heard so far. In a large ring, only `watch` makes sure of one."""
         self.doorbell: Doorbell | None = None
+        self.probed: frozenset[str] = frozenset()
+        """The backends that every member is known to have, from this ring or its parent."""
         self.closed = False
         self.admits: Callable[[], bool] | None = None
         """While a close has been put off: whether the caller's call began before it."""

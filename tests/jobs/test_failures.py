@@ -45,6 +45,14 @@ def test_survivable(backend, name):
     assert not failures[name], "\n".join(failures[name])
 
 
+@on_both
+@pytest.mark.parametrize("ending", ["breaking", *slowly("finishing")])
+def test_rings_fail_and_close_through_their_trees(backend, ending):
+    env = {"MPICOLL_RADIX": "4", "MPICOLL_BACKEND": backend}
+    job = run_ranks(7, "-m", "tests.jobs.faults.trees", ending, env=env, timeout=120)
+    assert job.stdout.count("all as expected") == 7, job.stdout + job.stderr
+
+
 @pytest.mark.parametrize("backend", HOST_BACKENDS)
 def test_a_broken_ring_fails_the_job_though_every_error_was_caught(backend):
     job, _ = survived(backend)

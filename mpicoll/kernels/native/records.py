@@ -92,6 +92,7 @@ class Host(ctypes.Structure):
     stack: int
     tiles: int
     own_announcement: int
+    announced_via: int
     pids: int
     can_pull: int
     regions: int

@@ -11,6 +11,8 @@ from .records import _record
 WORKSPACE, FALLBACK, IN_TURN, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(9)
 """The items of the tuple that `dispatch` is bound to."""
 ARGUMENTS = 10
+IN_ONE_STEP, IN_SLICES, UP_THE_TREE, THROUGH_SLOTS = range(4)
+"""A `Plan`'s algorithms for private arrays, each a compiled function of that name."""
 ANY_BLOCK = -1
 SIZE_CLASSES = 128
 """One for each power of two, and one for the lengths between it and the next."""
@@ -43,8 +45,9 @@ class Plan(ctypes.Structure):
     to_root: int
     whole: int
     """Whether it reduces the whole input, as allreduce and reduce do."""
-    in_slices: int
-    """Whether each rank reduces one slice of it for all."""
+    algorithm: int
+    splits: int
+    """Whether each peer gets a different part of the input."""
     overwrites: int
     """Whether, in place, it overwrites input that is meant for other ranks."""
     large: int

@@ -1,5 +1,7 @@
 """The `shm` backend."""
 
+from functools import cached_property
+
 import numpy as np
 
 from ...backend import Call
@@ -21,7 +23,11 @@ class SharedMemory(NativeBackend):
         if group.local_size < group.size:
             raise UnavailableError(f"the ranks are on {len(set(group.hosts))} hosts")
         super().__init__(group, Segment(group))
-        self._planner = SegmentPlanner(self._segment)
+
+    @cached_property
+    def _planner(self) -> SegmentPlanner:
+        group, ring = self.group, self.group.ring
+        return SegmentPlanner(group.rank, group.size, ring.settings, ring.family.crowded)
 
     def plan(self, call: Call) -> np.ndarray:
         return self._planner.plan(call)

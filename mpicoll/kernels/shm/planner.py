@@ -8,8 +8,10 @@ import numpy as np
 from ... import dtypes
 from ...backend import Call
 from ...collectives import Collective
+from ...settings import Settings
 from ..native import kernel_names, library
 from ..native.backend import LARGE_BYTES, parts_of
+from ..native.geometry import lay_out
 from ..native.records import (
     BOARD,
     HEADER,
@@ -20,11 +22,14 @@ from ..native.records import (
     PULLED,
     STAGED,
     STREAMED,
+    TILE_BYTES,
 )
-from ..native.schedules import ANY_BLOCK, Plan
-from ..native.segment import Segment
+from ..native.schedules import ANY_BLOCK, IN_ONE_STEP, IN_SLICES, THROUGH_SLOTS, UP_THE_TREE, Plan
+from ..native.segment import meeting_tree
 
 _PULLED_BYTES = 128 << 10
+_MOST_PULLERS = 8
+"""More ranks that read one array through the kernel only queue for the locks of its pages."""
 _STREAMED_BYTES = 8 << 20
 _CHUNK_BYTES = 64 << 10
 _SHORT_CHUNK_BYTES = 32 << 10
@@ -44,11 +49,11 @@ _PLAN_WORDS = len(Plan._fields_)
 
 
 class SegmentPlanner:
-    def __init__(self, segment: Segment) -> None:
-        self._geometry = segment.geometry
-        self._rank, self._size = segment.group.rank, segment.group.size
-        self._settings = segment.group.ring.settings
-        self._scale = _CROWDED_FACTOR if segment.group.ring.family.crowded else 1
+    def __init__(self, rank: int, size: int, settings: Settings, is_crowded: bool) -> None:
+        self._rank, self._size, self._settings = rank, size, settings
+        self._geometry = lay_out(size, settings.chunk)
+        self._has_tree = bool(meeting_tree(size, settings.radix, is_crowded).radix)
+        self._scale = _CROWDED_FACTOR if is_crowded else 1
         self._timings: dict[tuple[str, int], np.ndarray] = {}
 
     def plan(self, call: Call) -> np.ndarray:
@@ -69,7 +74,7 @@ class SegmentPlanner:
 
     def _choose(self, plan: Plan, call: Call) -> None:
         collective = call.collective
-        plan.to_root = collective.to_root
+        plan.to_root, plan.splits = collective.to_root, collective.splits
         plan.overwrites = collective.name in _OVERWRITING
         if self._size == 1:
             plan.chunk = plan.block
@@ -79,22 +84,32 @@ class SegmentPlanner:
             plan.operands = len(collective.sources(self._rank, self._size, self._rank))
             kernels = _kernels(call.dtype, call.reduction)
             plan.pair, plan.inner, plan.last, plan.shift, plan.widen, plan.narrow = kernels
+        plan.large = plan.block >= self._threshold(LARGE_BYTES, 4)
+        plan.algorithm = self._algorithm(plan, collective)
         self._choose_route(plan, collective)
-        if plan.block >= self._threshold(LARGE_BYTES, 4):
+        if plan.large:
             self._allow_methods(plan, call)
+
+    def _algorithm(self, plan: Plan, collective: Collective) -> int:
+        size, cost = self._size, _HALF_COST if plan.widen else 1
+        if plan.whole and self._has_tree and plan.block <= self._threshold(TILE_BYTES, 2):
+            return UP_THE_TREE
+        is_long = plan.block * size > self._threshold(_REDUNDANT_BYTES * self._scale // cost, 2)
+        # Of two ranks, one reduces to the root while the other is already copying the next chunk.
+        if plan.whole and is_long and (size > 2 or not plan.to_root):
+            return IN_SLICES
+        if collective.name == "broadcast" and plan.large and size > 2:
+            return THROUGH_SLOTS
+        return IN_ONE_STEP
 
     def _choose_route(self, plan: Plan, collective: Collective) -> None:
         same_for_all = not (collective.splits or collective.to_root)
         size, geometry = self._size, self._geometry
-        cost = _HALF_COST if plan.widen else 1
-        redundant = self._threshold(_REDUNDANT_BYTES * self._scale // cost, 2)
-        # Of two ranks, one reduces to the root while the other is already copying the next chunk.
-        plan.in_slices = (
-            plan.whole and plan.block * size > redundant and (size > 2 or not plan.to_root)
-        )
-        if plan.block <= HEADER_PAYLOAD and (same_for_all or size == 2) and not plan.in_slices:
+        if plan.algorithm == IN_SLICES:
+            plan.via, capacity = BOARD if size > 2 else LANE, geometry.lane_bytes
+        elif plan.block <= HEADER_PAYLOAD and (same_for_all or size == 2):
             plan.via, capacity = HEADER, LINE
-        elif same_for_all and size > 2 and not plan.in_slices:
+        elif same_for_all and size > 2:
             plan.via, capacity = BOARD, geometry.board_bytes
         else:
             plan.via, capacity = LANE, geometry.lane_bytes
@@ -104,18 +119,19 @@ class SegmentPlanner:
             usual = _SHORT_CHUNK_BYTES
         else:
             usual = _CHUNK_BYTES
-        chunk = max(min(usual, _STEP_BYTES // (size - 1)), _CHUNK_BYTES // 8) & -LINE
+        chunk = max(min(usual, _STEP_BYTES // (size - 1)), _SHORT_CHUNK_BYTES) & -LINE
         plan.chunk = min(chunk * self._scale, capacity)
 
     def _allow_methods(self, plan: Plan, call: Call) -> None:
-        plan.large, plan.methods = 1, 1 << STAGED
+        plan.methods = 1 << STAGED
         result_bytes = plan.block * (self._size if call.collective.joins else 1)
         exceeds_cache = result_bytes >= self._threshold(_STREAMED_BYTES, 16)
         # Within the cache, a method's first call pays for what the last method left there.
         plan.trial = 1 if exceeds_cache else 3
-        if exceeds_cache and (plan.in_slices or not plan.pair):
+        if exceeds_cache and (plan.algorithm == IN_SLICES or not plan.pair):
             plan.methods |= 1 << STREAMED
-        if not plan.pair and plan.block >= self._threshold(_PULLED_BYTES, 8):
+        contends = plan.algorithm == THROUGH_SLOTS and self._size > _MOST_PULLERS
+        if not (plan.pair or contends) and plan.block >= self._threshold(_PULLED_BYTES, 8):
             plan.methods |= 1 << PULLED
         kind = (call.collective.name, plan.block.bit_length())
         if kind not in self._timings:

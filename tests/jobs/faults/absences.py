@@ -134,6 +134,35 @@ def a_late_rank_never_gets_what_a_sender_wrote_after_giving_up(comm):
 
 
 @scenario
+def a_late_rank_never_writes_to_the_result_of_one_that_gave_up(comm):
+    def into_shared_arrays(ring, x):
+        ring.allreduce(x, out=x)
+
+    def as_a_backend_does(ring, x):
+        if ring.rank != 2:
+            ring._engine.group.transfer(*([(0, x)], []) if ring.rank else ([], [(CULPRIT, x)]))
+
+    for move, length in ((into_shared_arrays, 1 << 16), (as_a_backend_does, 4)):
+        with comm.dup() as ring:
+            (x := ring.empty(length))[:] = 1
+            for _ in range(3):
+                ring.allreduce(x, "max", out=x)
+                ring.allreduce(x, out=x)
+            meet_outside_mpicoll()
+            if comm.rank != CULPRIT:
+                ring.timeout = 0.1
+                with suppress(CollectiveTimeoutError):
+                    move(ring, x)
+                x[:] = -1
+            meet_outside_mpicoll()
+            if comm.rank == CULPRIT:
+                with suppress(CollectiveTimeoutError):
+                    move(ring, x)
+            meet_outside_mpicoll()
+            assert comm.rank == CULPRIT or (x == -1).all()
+
+
+@scenario
 def queued_calls_end_after_ctrl_c_has_ended_the_first(comm):
     def interrupt():
         time.sleep(0.05)  # For the stream's thread to find the turn taken, and sleep again.

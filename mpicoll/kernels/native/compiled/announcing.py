@@ -34,11 +34,6 @@ def _find_region(host: Host, address: int) -> int:
 
 
 @compiled
-def _via(host: Host) -> int:
-    return HEADER if host.size == 2 else LANE
-
-
-@compiled
 def announce(host: Host, frame: Frame, plan: Plan, method: int) -> None:
     x_region = _ABSENT if frame.x == 0 else 0
     out_region = _ABSENT if frame.out == 0 else 0
@@ -49,8 +44,9 @@ def announce(host: Host, frame: Frame, plan: Plan, method: int) -> None:
     if found != 0:
         out_region, frame.out_base = _as_region(found).name, _as_region(found).start
     overwritten = _OVERWRITTEN if plan.overwrites != 0 and frame.x == frame.out else 0
+    via = host.announced_via = LANE if plan.splits and host.size > 2 else HEADER
     for peer in range(host.size):
-        place = host.own_announcement if peer == host.rank else outbox(host, _via(host), peer)
+        place = host.own_announcement if peer == host.rank else outbox(host, via, peer)
         told = as_announcement(place)
         told.address = frame.x + as_part(plan.parts + peer * PART_BYTES).send_start
         told.x_region, told.x_offset = x_region, told.address - frame.x_base
@@ -66,7 +62,7 @@ def announce(host: Host, frame: Frame, plan: Plan, method: int) -> None:
 @compiled
 def heard(host: Host, peer: int) -> int:
     """The address of `peer`'s announcement."""
-    return host.own_announcement if peer == host.rank else inbox(host, _via(host), peer)
+    return host.own_announcement if peer == host.rank else inbox(host, host.announced_via, peer)
 
 
 @compiled

@@ -1,7 +1,15 @@
 """Running a collective's plan, by the method that suits its size and arrays."""
 
 from ..records import PULLED, STAGED, STREAMED, Frame, Host
-from ..schedules import ANY_BLOCK, Plan, Workspace
+from ..schedules import (
+    ANY_BLOCK,
+    IN_ONE_STEP,
+    IN_SLICES,
+    THROUGH_SLOTS,
+    UP_THE_TREE,
+    Plan,
+    Workspace,
+)
 from .announcing import all_mapped, announce, any_overwritten, chosen_method
 from .direct import fold_and_push, fold_mapped, pull
 from .interpreter import run_program
@@ -18,7 +26,8 @@ from .python_api import (
     to_integer,
 )
 from .routing import size_class
-from .staged import in_one_step, in_slices
+from .slots import through_slots
+from .staged import in_one_step, in_slices, up_the_tree
 from .steps import AGREED, DISAGREED, RAISED, as_plan, meet
 from .tuning import propose, record, usable_methods
 from .waiting import (
@@ -38,9 +47,13 @@ as_workspace = view_as(Workspace)
 
 @compiled
 def _staged(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
-    if plan.in_slices:
+    if plan.algorithm == IN_ONE_STEP:
+        return in_one_step(host, frame, plan, streamed)
+    if plan.algorithm == IN_SLICES:
         return in_slices(host, frame, plan, streamed)
-    return in_one_step(host, frame, plan, streamed)
+    if plan.algorithm == UP_THE_TREE:
+        return up_the_tree(host, frame, plan)
+    return through_slots(host, frame, plan, streamed)
 
 
 @compiled
@@ -52,9 +65,10 @@ def _by_method(host: Host, frame: Frame, plan: Plan, method: int) -> int:
         host.can_pull = 0
     outcome = _staged(host, frame, plan, method == STREAMED)
     finish_streaming()
-    if outcome != AGREED or usable_methods(host, plan) == 1 << STAGED:
+    # One more meeting frees the slots, and makes a timing cover the slowest rank, as a pull's does.
+    is_timed = usable_methods(host, plan) != 1 << STAGED
+    if outcome != AGREED or not (is_timed or plan.algorithm == THROUGH_SLOTS):
         return outcome
-    # So that the timing covers the slowest rank, as that of a pull does.
     return meet(host, frame, plan.signature)
 
 

@@ -11,6 +11,7 @@ from .steps import DISAGREED, PART_BYTES, RAISED, as_part, meet, neighbour
 from .waiting import linger
 
 _PUSH_BYTES = 16 << 10
+_PAIR_PUSH_BYTES = 256 << 10
 _LONGEST_READ = 1 << 30
 
 
@@ -87,8 +88,9 @@ def fold_and_push(host: Host, frame: Frame, plan: Plan) -> int:
     # This is safe in place, as each slice is read and written by its own rank alone.
     first = _result_of(host, frame, plan.root if plan.to_root else host.rank)
     second = first if plan.to_root else _result_of(host, frame, neighbour(host, 1))
-    while start < stop:
-        nbytes = stop - start if host.size == 2 else min(stop - start, _PUSH_BYTES)
+    # A rank that has given up on the call may be using its array for something else.
+    while start < stop and load_acquire(host.deserter) == 0:
+        nbytes = min(stop - start, _PAIR_PUSH_BYTES if host.size == 2 else _PUSH_BYTES)
         _fold_inputs(host, frame, plan, start, nbytes, first + start, second + start)
         if plan.to_root == 0:
             for distance in range(2, host.size):

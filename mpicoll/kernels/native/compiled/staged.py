@@ -3,9 +3,9 @@
 The first chunk travels with the signature, and nothing is written to `out` before they agree.
 """
 
-from ..records import LANE, LINE, Frame, Host
+from ..records import BOARD, LANE, LINE, NOTE_BYTES, Frame, Host
 from ..schedules import Plan
-from .folding import deliver, fold
+from .folding import deliver, fold, fold_subtree
 from .language import compiled
 from .machine import copy, store
 from .steps import (
@@ -19,6 +19,7 @@ from .steps import (
     outbox,
     raise_flag,
 )
+from .tree import ask_parent, hand_down, hear_children, verdict_of
 
 
 @compiled
@@ -85,41 +86,49 @@ def slice_width(nbytes: int, size: int) -> int:
 
 
 @compiled
+def _offer_slices(host: Host, frame: Frame, plan: Plan, start: int) -> None:
+    stop = min(start + plan.chunk * host.size, plan.block)
+    width = slice_width(stop - start, host.size)
+    for distance in range(1, host.size):
+        peer = neighbour(host, distance)
+        at = start + peer * width
+        if at < stop:
+            copy(outbox(host, LANE, peer), frame.x + at, min(stop - at, width))
+
+
+@compiled
 def _share_slice(
     host: Host, frame: Frame, plan: Plan, start: int, nbytes: int, streamed: bool
 ) -> None:
-    """Reduce this rank's slice, and leave it with each rank that wants it."""
+    """Reduce this rank's slice, and leave it in one place for all that want it."""
     is_helper = plan.to_root != 0 and host.rank != plan.root
-    # One pass writes both the result and a lane, the very one that it reads.
-    first = outbox(host, LANE, plan.root if is_helper else neighbour(host, 1))
-    target = frame.out + start
-    second = first if is_helper or streamed else target
-    _fold_inboxes(host, plan, LANE, frame.x + start, nbytes, first, second)
+    # One pass writes both the result and that place: on two ranks, the very lane that it reads.
+    shared, target = outbox(host, plan.via, neighbour(host, 1)), frame.out + start
+    second = shared if is_helper or streamed else target
+    _fold_inboxes(host, plan, LANE, frame.x + start, nbytes, shared, second)
     if streamed and not is_helper:
-        deliver(target, first, nbytes, True)
-    if plan.to_root == 0:
-        for distance in range(2, host.size):
-            copy(outbox(host, LANE, neighbour(host, distance)), first, nbytes)
+        deliver(target, shared, nbytes, True)
 
 
 @compiled
 def in_slices(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
     """Each rank reduces one slice of each chunk for all, so its work is the same for any count."""
-    start = 0
+    start, is_offered = 0, False
     while start < plan.block:
         stop = min(start + plan.chunk * host.size, plan.block)
         width = slice_width(stop - start, host.size)
-        for distance in range(1, host.size):
-            peer = neighbour(host, distance)
-            at = start + peer * width
-            if at < stop:
-                copy(outbox(host, LANE, peer), frame.x + at, min(stop - at, width))
-        outcome = meet(host, frame, plan.signature)
-        if outcome != AGREED:
-            return outcome
+        if not is_offered:
+            _offer_slices(host, frame, plan, start)
+            outcome = meet(host, frame, plan.signature)
+            if outcome != AGREED:
+                return outcome
         at = start + host.rank * width
         if at < stop:
             _share_slice(host, frame, plan, at, min(stop - at, width), streamed)
+        # Where the results lie on the boards, the lanes can take the next chunk to this meeting.
+        is_offered = plan.via == BOARD and stop < plan.block
+        if is_offered:
+            _offer_slices(host, frame, plan, stop)
         outcome = meet(host, frame, plan.signature)
         if outcome != AGREED:
             return outcome
@@ -128,7 +137,23 @@ def in_slices(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
                 peer = neighbour(host, distance)
                 at = start + peer * width
                 if at < stop:
-                    source = inbox(host, LANE, peer)
+                    source = inbox(host, plan.via, peer)
                     deliver(frame.out + at, source, min(stop - at, width), streamed)
         start = stop
     return AGREED
+
+
+@compiled
+def up_the_tree(host: Host, frame: Frame, plan: Plan) -> int:
+    """Reduce at most a tile in one meeting, whose reports carry partial results."""
+    raise_flag(host, plan.signature)
+    outcome = hear_children(host, frame, plan.signature)
+    if outcome == AGREED:
+        fold_subtree(host, plan, frame.x)
+    outcome = ask_parent(host, frame, plan.signature, outcome)
+    result = verdict_of(host, host.parent) + NOTE_BYTES
+    if outcome == AGREED and host.rank != 0 and host.child_count:
+        copy(verdict_of(host, host.rank) + NOTE_BYTES, result, plan.block)
+    if hand_down(host, outcome) == AGREED and (plan.to_root == 0 or host.rank == plan.root):
+        copy(frame.out, result, plan.block)
+    return outcome
