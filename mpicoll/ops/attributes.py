@@ -25,23 +25,26 @@ def naming(name: str, error: Error) -> Error:
     return error
 
 
-def ring(name: str, ring_id: Any, nranks: Any = None, rank: Any = None) -> Communicator:
-    """The ring of collective operator `name`. The peers hear of a wrong `nranks` or `rank`."""
+def ring(
+    name: str, ring_id: Any, nranks: Any = None, rank: Any = None, is_local: bool = False
+) -> Communicator:
+    """The ring of operator `name`. Unless `is_local`, peers hear of a wrong `nranks` or `rank`."""
     try:
         comm = by_id[ring_id]
     except (KeyError, TypeError):
-        comm = _look_up(name, ring_id)
-    if (nranks is not None and nranks != comm.size) or (rank is not None and rank != comm.rank):
-        comm.reject(name, _misplaced(comm, nranks, rank))
-    return comm
-
-
-def local_ring(name: str, ring_id: Any, nranks: Any, rank: Any) -> Communicator:
-    """The ring of an operator that the peers take no part in."""
-    comm = ring(name, ring_id)
-    if (nranks is not None and nranks != comm.size) or (rank is not None and rank != comm.rank):
-        raise naming(name, _misplaced(comm, nranks, rank))
-    return comm
+        try:
+            comm = get_comm(at_least("ring_id", ring_id, 0))
+        except (TypeError, ValueError) as error:
+            raise naming(name, error) from None
+    if nranks is not None and nranks != comm.size:
+        misplaced = f"nranks is {nranks!r}, but ring {comm.ring_id} has size {comm.size}"
+    elif rank is not None and rank != comm.rank:
+        misplaced = f"rank is {rank!r}, but this is rank {comm.rank} of ring {comm.ring_id}"
+    else:
+        return comm
+    if is_local:
+        raise naming(name, ValueError(misplaced))
+    comm.reject(name, ValueError(misplaced))
 
 
 def at_least(name: str, value: Any, least: int) -> int:
@@ -81,16 +84,3 @@ def fits(shape: Shape, pattern: Shape) -> bool:
     return len(shape) == len(pattern) and all(
         n == m or UNKNOWN in (n, m) for n, m in zip(shape, pattern, strict=True)
     )
-
-
-def _look_up(name: str, ring_id: Any) -> Communicator:
-    try:
-        return get_comm(at_least("ring_id", ring_id, 0))
-    except (TypeError, ValueError) as error:
-        raise naming(name, error) from None
-
-
-def _misplaced(comm: Communicator, nranks: Any, rank: Any) -> ValueError:
-    if nranks is not None and nranks != comm.size:
-        return ValueError(f"nranks is {nranks!r}, but ring {comm.ring_id} has size {comm.size}")
-    return ValueError(f"rank is {rank!r}, but this is rank {comm.rank} of ring {comm.ring_id}")

@@ -17,10 +17,6 @@ from ..dtypes import DType
 _INT64 = np.dtype(np.int64)
 
 
-def memory_of(operand: Operand | None) -> Memory:
-    return HOST if operand is None else operand.memory
-
-
 def adopt(value: Any, role: str = "x") -> Operand:
     """View an input, which may be a Work."""
     return arrays.adopt(value.wait() if isinstance(value, Work) else value, role)
@@ -42,13 +38,6 @@ def wrap(new: np.ndarray, peeked: Any) -> Any:
     return new if (framework := known.get(type(peeked))) is None else framework.wrap(new)
 
 
-def written(peeked: Any) -> Any:
-    """An array that `peek` took, with autograd told that it has changed."""
-    if (framework := known.get(type(peeked))) is not None:
-        framework.will_write(peeked)
-    return peeked
-
-
 def adopt_out(out: Any, shape: Shape | None, dtype: DType | None) -> Operand:
     """View `out` as the place for a result of `shape` and `dtype`, where those are known."""
     target = arrays.adopt_out(out)
@@ -59,15 +48,10 @@ def adopt_out(out: Any, shape: Shape | None, dtype: DType | None) -> Operand:
     return target
 
 
-def zeros(shape: Shape, dtype: DType, like: Operand | None) -> Any:
-    """A new array of zeros where `like` is."""
-    return _placed(np.zeros(shape, dtypes.native(dtype)), memory_of(like))
-
-
 def copied(x: Any, out: Any, part: Callable[[Any], Any] = lambda whole: whole) -> Any:
     """`part(x)`, as a new result or in `out`."""
-    if out is None and (array := peek(x)) is not None and array.dtype.isnative:
-        return wrap(part(array).copy(), x)
+    if out is None and type(x) is np.ndarray and x.dtype.isnative:
+        return part(x).copy()
     data = part((source := adopt(x)).data)
     if out is None:
         return arrays.present(contiguous_copy(source.memory, data), source, source.form)
@@ -106,7 +90,7 @@ def on_host(operand: Operand) -> np.ndarray:
 
 def from_host(result: np.ndarray, like: Operand) -> Any:
     """A new `result` in the type of `like` and on its device."""
-    return arrays.present(_placed(result, like.memory), like, arrays.ARRAY)
+    return arrays.present(placed(result, like.memory), like, arrays.ARRAY)
 
 
 def integers(value: Any, role: str) -> np.ndarray:
@@ -141,5 +125,6 @@ def contiguous_copy(memory: Memory, data: Any) -> Any:
     return result
 
 
-def _placed(new: np.ndarray, memory: Memory) -> Any:
+def placed(new: np.ndarray, memory: Memory) -> Any:
+    """A `new` host array, or its copy in `memory`."""
     return new if memory is HOST else memory.from_host(new)

@@ -8,20 +8,16 @@ import numpy as np
 
 from .. import arrays
 from ..arrays import Operand
+from ..arrays.memory import HOST
 from ..collectives import UNKNOWN, Shape, as_integer
 from ..communicator import Communicator
 from ..dispatch.work import Work
-from ..dtypes import DType, native
-from ..errors import MismatchError
+from ..dtypes import native
 from . import local, messages
 from .attributes import at_least, naming, ring
 from .declarations import Arguments, declare, shape_of
 from .messages import Expected, expected, held_sends, ring_to
 from .queueing import is_indirect, when_ready
-
-_MOST_REPEATS = 1024
-_repeats: dict[Any, tuple[Any, DType, slice]] = {}
-"""By partial_recv's attributes, the shape, dtype and chunk that they last stood for."""
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -37,6 +33,8 @@ def _chunk(shape: Shape, num: Any, id: Any) -> slice:
 
 
 def _chunk_of(x: Any, num: Any, id: Any) -> Any:
+    if type(x) is np.ndarray:
+        return x.reshape(-1)[_chunk(x.shape, num, id)]
     source = local.adopt(x)
     return local.flat(source)[_chunk(source.data.shape, num, id)]
 
@@ -62,17 +60,8 @@ def partial_send(
         return messages.send(
             "partial_send", comm, x, peer, use_calc_stream, lambda x: [_chunk_of(x, num, id)]
         )
-    array = x if type(x) is np.ndarray else local.peek(x) if use_calc_stream else None
     try:
-        if (
-            array is not None
-            and type(num) is type(id) is int
-            and 0 <= id < num
-            and not array.size % num
-        ):
-            chunk = array.reshape(num, -1)[id]
-        else:
-            chunk = _chunk_of(x, num, id)
+        chunk = _chunk_of(x, num, id)
     except (TypeError, ValueError) as error:
         raise naming("partial_send", error) from None
     return comm.send(chunk, peer, async_op=not use_calc_stream)
@@ -103,24 +92,11 @@ def partial_recv(
     The other chunks are zero, or with `out` stay as they were.
     """
     comm = ring_to("partial_recv", ring_id, peer)
-    key = None
-    if use_calc_stream:
-        try:
-            if out is not None:
-                array = out if type(out) is np.ndarray else local.peek(out)
-                plain = out_shape is dtype is None and type(id) is int and 0 <= id < num
-                if plain and array is not None and array.flags.carray:
-                    comm.recv(peer, out=array.reshape(num, -1)[id])
-                    return out if array is out else local.written(out)
-            elif like is None or local.peek(like) is not None:
-                shape, kind, where = _repeats[key := (tuple(out_shape), dtype, num, id)]
-                array = np.zeros(shape, kind)
-                comm.recv(peer, out=array.ravel()[where])
-                return array if like is None else local.wrap(array, like)
-        except (KeyError, MismatchError):
-            pass  # The message is still there, and may fit all the same.
-        except (TypeError, ValueError):
-            key = None
+    if use_calc_stream and type(out) is np.ndarray and out_shape is dtype is None:
+        plain = type(num) is type(id) is int and 0 <= id < num and not out.size % num
+        if plain and out.flags.carray:
+            comm.recv(peer, out=out.reshape(num, -1)[id])
+            return out
     try:
         wanted = expected(out_shape, dtype)
         target = None if out is None else wanted.check_out(out)
@@ -133,15 +109,15 @@ def partial_recv(
         raise naming("partial_recv", error) from None
     if target is not None:
         return _receive_into(comm, peer, use_calc_stream, target, where, out)
+    if use_calc_stream and model is None and wanted.dtype is not None:
+        comm.recv(peer, out=(array := np.zeros(shape, wanted.dtype)).ravel()[where])
+        return array
 
     def finish(chunk: Any) -> Any:
         data = local.adopt(chunk).data
-        if key is not None:
-            if len(_repeats) >= _MOST_REPEATS:
-                _repeats.clear()
-            _repeats[key] = shape, data.dtype, where
-        result = local.zeros(shape, data.dtype, model)
-        local.memory_of(model).copy(result.reshape(-1)[where], data)
+        memory = HOST if model is None else model.memory
+        result = local.placed(np.zeros(shape, native(data.dtype)), memory)
+        memory.copy(result.reshape(-1)[where], data)
         return arrays.present(result, model, arrays.ARRAY)
 
     part = Expected((where.stop - where.start,), wanted.dtype)
@@ -154,10 +130,7 @@ def _receive_into(
     data, anything = target.data, Expected(None, None)
     if data.flags.c_contiguous:
         place = data.reshape(-1)[where]
-        if not blocking:
-            return messages.receive(comm, peer, blocking, anything, place, None, lambda _: out)
-        comm.recv(peer, out=place)
-        return out
+        return messages.receive(comm, peer, blocking, anything, place, None, lambda _: out)
 
     def finish(chunk: Any) -> Any:
         local.copy_into_flat(target.memory, data, where.start, chunk)
@@ -185,15 +158,13 @@ def partial_allgather(
     if not use_calc_stream or is_indirect(x, out):
         return when_ready("partial_allgather", locals())
     comm = ring("partial_allgather", ring_id, nranks, rank)
-    array = x if type(x) is np.ndarray else local.peek(x)
-    if array is not None and not array.size % comm.size:
-        chunk = array.reshape(comm.size, -1)[comm.rank]
+    if type(x) is np.ndarray and not x.size % comm.size:
+        chunk = x.reshape(comm.size, -1)[comm.rank]
         if out is None:
-            result = comm.allgather(chunk).reshape(array.shape)
-            return result if array is x else local.wrap(result, x)
-        if out is x and array.flags.carray:
-            comm.allgather(chunk, out=array.ravel())
-            return x if array is x else local.written(x)
+            return comm.allgather(chunk).reshape(x.shape)
+        if out is x and x.flags.carray:
+            comm.allgather(chunk, out=x.ravel())
+            return x
     try:
         source = local.adopt(x)
         shape = source.data.shape

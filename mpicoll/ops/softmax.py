@@ -12,7 +12,7 @@ from ..collectives import Shape, as_integer
 from ..communicator import Communicator
 from ..errors import MismatchError, name_ranks
 from . import arithmetic, local
-from .attributes import fits, local_ring, naming, ring
+from .attributes import fits, naming, ring
 from .declarations import Arguments, Gradient, declare, shape_of
 from .queueing import keep_gradient
 
@@ -130,7 +130,7 @@ def c_softmax_with_cross_entropy_grad(
     comm = ring(_BACKWARD, ring_id)
     uneven = comm in _unevenly_split
     try:
-        local_ring(_BACKWARD, ring_id, nranks, rank)
+        ring(_BACKWARD, ring_id, nranks, rank, is_local=True)
         source, labels = local.adopt(softmax, "softmax"), local.integers(label, "label")
         dtype, shape = local.floats(source, "softmax"), source.data.shape
         ignored = as_integer("ignore_index", ignore_index)

@@ -6,7 +6,7 @@ from typing import Any
 from ..collectives import ALLGATHER, ALLREDUCE, SCATTER
 from ..communicator import Communicator
 from . import local
-from .attributes import local_ring, naming, ring
+from .attributes import naming, ring
 from .declarations import Gradient, as_collective, declare, shape_of
 from .queueing import is_indirect, when_ready
 
@@ -70,7 +70,7 @@ def c_split(
     """On rank r, a copy of block r of the last axis of its own `x`. Local."""
     if not use_calc_stream or is_indirect(x, out):
         return when_ready("c_split", locals())
-    comm = local_ring("c_split", ring_id, nranks, rank)
+    comm = ring("c_split", ring_id, nranks, rank, is_local=True)
     try:
         return local.copied(x, out, partial(_own_block, comm))
     except (TypeError, ValueError) as error:
