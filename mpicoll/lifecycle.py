@@ -5,6 +5,7 @@ MPI_Finalize waits for every rank, so after an error it would turn the report in
 
 import atexit
 import ctypes
+import faulthandler
 import io
 import operator
 import os
@@ -35,8 +36,8 @@ _owner = os.getpid()
 """The process that the hooks are for."""
 _finalize_hook: int | None = None
 _ended = False
-_aborting = False
-"""Whether mpi4py is going to abort the job at the end, as `python -m mpi4py` has it do."""
+_abort_status = 0
+"""With which mpi4py is going to abort the job, once the interpreter has gone."""
 _fatal: BaseException | None = None
 
 
@@ -70,17 +71,17 @@ def install() -> None:
 
     sys.excepthook = on_exception
     # MPI deletes COMM_SELF's attributes first thing in MPI_Finalize, whoever calls it.
-    _finalize_hook = MPI.Comm.Create_keyval(delete_fn=lambda *_: _wind_down())
+    _finalize_hook = MPI.Comm.Create_keyval(delete_fn=_on_finalize)
     MPI.COMM_SELF.Set_attr(_finalize_hook, True)
     _notice_abort_status(MPI)
 
 
 def _notice_abort_status(MPI: Any) -> None:
-    """mpi4py cannot be asked for it. Without this hook, the exit first ends calls under way."""
+    """That of `python -m mpi4py`. Without this hook, the exit first ends the calls under way."""
 
     def set_status(status: int) -> None:
-        global _aborting
-        _aborting = bool(status)
+        global _abort_status
+        _abort_status = status
         real(status)
 
     real: Any = getattr(MPI, "_set_abort_status", None)
@@ -100,11 +101,29 @@ def abort(code: int) -> NoReturn:
     os._exit(code)
 
 
+def _abort_last(status: int) -> None:
+    """From an exit handler: abort after the other handlers have run and files have been closed."""
+    global _abort_status
+    if runtime.running_mpi() is None:
+        abort(status)
+    from mpi4py.run import set_abort_status
+
+    set_abort_status(_abort_status := status)
+    watchdog.flush_output()
+    time.sleep(watchdog.OUTPUT_DELAY)
+    # A finalizer may wait for other ranks, and by then no thread of Python's runs.
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    faulthandler.dump_traceback_later(_CLEANUP_TIME, file=nowhere, exit=True)
+
+
 def _uncaught() -> BaseException | None:
     """The exception that is ending this process, if that would leave other ranks waiting."""
     error, trace = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
     # Test runners and consoles also set these names, but catch the exception further down.
     if trace is None or trace.tb_frame.f_back is not None or _owner != os.getpid():
+        return None
+    # So does an extension that prints what was raised on a thread of its own.
+    if trace.tb_frame.f_code.co_name not in ("<module>", "_run_module_as_main"):
         return None
     if sys.flags.inspect or hasattr(sys, "ps1"):
         return None
@@ -121,14 +140,14 @@ def _give_up(error: BaseException, shown: str = "") -> None:
         _fatal = error
         watchdog.flush_output()
         _announce(f"uncaught {type(error).__name__}\n{shown}".rstrip())
-        timer = threading.Timer(_CLEANUP_TIME, _abort_for, [error])
+        timer = threading.Timer(_CLEANUP_TIME, abort, [_status_for(error)])
         timer.daemon = True
         with suppress(RuntimeError):  # Late in Python's exit no thread can start.
             timer.start()
 
 
-def _abort_for(error: BaseException) -> NoReturn:
-    abort(_INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1)
+def _status_for(error: BaseException) -> int:
+    return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
 
 
 def _announce(text: str) -> None:
@@ -137,11 +156,16 @@ def _announce(text: str) -> None:
     watchdog.say(f"{who} ends the job: {text}")
 
 
-def _wind_down() -> None:
-    """End the calls under way, and leave all rings."""
+def _on_finalize(*_: object) -> None:
+    if _owner == os.getpid() and (status := _abort_status or _wind_down()):
+        abort(status)
+
+
+def _wind_down() -> int:
+    """End the calls under way, and leave all rings. Returns 0, or the status to abort with."""
     global _ended
-    if _ended or _aborting or _owner != os.getpid():
-        return
+    if _ended:
+        return 0
     _ended = True
     watchdog.flush_output()
     try:
@@ -156,13 +180,14 @@ def _wind_down() -> None:
         _await_others()
     except BaseException as error:
         _announce(f"{type(error).__name__} at exit\n{traceback.format_exc().rstrip()}")
-        _abort_for(error)
+        return _status_for(error)
     if ring.doomed:
         _announce(ring.doomed[0])
-        abort(1)
+        return 1
     progress.stop_courier()
     # MPI may still read notices to ranks that had finished, after the interpreter has gone.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(ring.listening)))
+    return 0
 
 
 def _await_others() -> None:
@@ -219,14 +244,14 @@ def _at_exit() -> None:
         with suppress(MpicollError):
             # Hydra lets the others wait for ever for a process that never started MPI.
             runtime.start_mpi(_CLEANUP_TIME)
-        _abort_for(_fatal)
-    elif MPI:
+        _abort_last(_status_for(_fatal))
+    elif MPI and not _abort_status:
         if _finalize_hook is not None:
-            _wind_down()
+            if status := _wind_down():
+                return _abort_last(status)
             # mpi4py's own finaliser runs after the interpreter has gone, too late for Python.
             MPI.COMM_SELF.Delete_attr(_finalize_hook)
-        if not _aborting:
-            mpi.finalize_last(MPI)
+        mpi.finalize_last(MPI)
 
 
 os.register_at_fork(after_in_child=_after_fork)

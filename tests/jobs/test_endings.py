@@ -104,6 +104,47 @@ ctypes.CDLL(None).printf(b"from C")
 {wait}
 """
 
+FAILS = """
+import atexit, sys, time
+atexit.register(print, "earlier handler")
+import mpicoll
+comm = mpicoll.init()
+
+class Stuck:
+    def __del__(self, sleep=time.sleep):
+        sleep(600)
+
+if comm.rank == 1:
+    log = open(sys.argv[1], "w")
+    log.write("unflushed")
+    {failure}
+else:
+    time.sleep(600)
+"""
+FAILURES = {
+    "raises": "raise LookupError",
+    "breaks a ring": (
+        "comm.timeout = 0.1\n    try: comm.barrier()\n    except mpicoll.MpicollError: pass"
+    ),
+    "is stuck in a finalizer": "log.close(); stuck = Stuck(); raise LookupError",
+}
+
+PRINTED_BY_AN_EXTENSION = """
+import sys, _thread, queue, mpicoll
+comm = mpicoll.init()
+done = queue.Queue()
+
+def callback():
+    try:
+        raise LookupError
+    except LookupError as error:
+        sys.last_value, sys.last_traceback = error, error.__traceback__  # As PyErr_Print does.
+        done.put(error.__traceback__.tb_frame.f_back)
+
+_thread.start_new_thread(callback, ())
+assert done.get() is None
+"""
+
 FAR_APART = """
 import time, mpicoll
 comm = mpicoll.init(backend="reference")
@@ -163,6 +204,19 @@ def test_a_forked_child_has_its_own_copy_of_a_shared_array():
 def test_a_waiting_ranks_output_survives(wait):
     job = run_ranks(2, "-c", BUFFERED.format(wait=wait), env={"PYTHONUNBUFFERED": None})
     assert job.returncode != 0 and "from Python" in job.stdout and "from C" in job.stdout
+
+
+@pytest.mark.parametrize(
+    "failure", ["raises", *(pytest.param(each, marks=slow) for each in list(FAILURES)[1:])]
+)
+def test_a_failing_rank_runs_its_exit_handlers_and_closes_its_files(failure, tmp_path):
+    job = run_ranks(2, "-c", FAILS.format(failure=FAILURES[failure]), tmp_path / "log")
+    assert job.returncode != 0 and "rank 1 on" in job.stderr and "earlier handler" in job.stdout
+    assert (tmp_path / "log").read_text() == "unflushed"
+
+
+def test_an_exception_that_an_extension_printed_is_not_taken_for_the_end():
+    succeeds(run_ranks(2, "-c", PRINTED_BY_AN_EXTENSION))
 
 
 @pytest.mark.parametrize(("code", "status"), [(256, 1), pytest.param(2**40 + 3, 3, marks=slow)])

@@ -1,15 +1,19 @@
 """Compiling, caching and loading the shared-memory kernels."""
 
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
+from mpicoll import UnavailableError
 from mpicoll.kernels.native import library
-from tests.harness.jobs import run
+from tests.harness.jobs import ROOT, run
 
 START = """
 import sys, mpicoll
+from mpicoll import UnavailableError
 from mpicoll.kernels.native import library
 build = library._build
 library._build = lambda: print("building", flush=True) or build()
@@ -21,12 +25,43 @@ assert "numba" not in sys.modules
 ASSEMBLY = """
 import os, sys
 os.environ["NUMBA_OPT"] = "0"
+from mpicoll import UnavailableError
 from mpicoll.kernels.native.compiled import build
 for triple, cpu in ("aarch64-unknown-linux-gnu", "neoverse-n1"), ("x86_64-pc-linux-gnu", "haswell"):
     target = build.machine(triple, cpu, "")
     with open(f"{sys.argv[1]}/{cpu}.s", "w") as file:
         file.write(target.emit_assembly(build.link(target)))
 """
+
+CANNOT_LOAD = """
+import ctypes, platform, struct, numpy, mpicoll
+from mpicoll.kernels.native import library
+library.load.__wrapped__()  # So that the cache is filled.
+read = library._read
+
+def forbid_executable_memory():
+    # A seccomp filter that fails mprotect with PROT_EXEC, as hardened hosts do.
+    mprotect = {{"x86_64": 10, "aarch64": 226}}[platform.machine()]
+    rules = [(0x20, 0, 0, 0), (0x15, 0, 3, mprotect), (0x20, 0, 0, 32), (0x45, 0, 1, 4)]
+    rules += [(0x06, 0, 0, 0x50000 | 13), (0x06, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+    assert prctl(38, *map(word, (1, 0, 0, 0))) == 0
+    assert prctl(22, word(2), struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+
+world = mpicoll.init(backend="reference")
+if world.rank == 1:
+    {damage}
+for _ in range(2):
+    with world.dup(backend="auto") as comm:
+        assert comm.backend == "reference" and comm.allreduce(comm.rank + 1) == 3
+"""
+DAMAGE = {
+    "a missing symbol": "library._read = lambda p: read(p).replace(b'Py_IncRef', b'No_IncRef')",
+    "no object file": "library._read = lambda path: bytes(range(256))",
+    "half an object file": "library._read = lambda path: read(path)[:20_000]",
+    "no executable memory": "forbid_executable_memory()",
+}
 
 MANY_RANKS = """
 import mpicoll
@@ -56,6 +91,45 @@ def test_ranks_that_start_together_build_once_and_mend_a_damaged_cache(run_ranks
     (cached,) = tmp_path.iterdir()
     cached.write_bytes(cached.read_bytes()[:-1000])
     assert builds() == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    ["a missing symbol", *(pytest.param(d, marks=pytest.mark.slow) for d in [*DAMAGE][1:])],
+)
+def test_kernels_that_do_not_load_cost_one_line_and_the_backend(run_ranks, damage):
+    job = run_ranks(2, "-c", CANNOT_LOAD.format(damage=DAMAGE[damage]), timeout=180)
+    assert job.returncode == 0, job.stderr
+    (line,) = job.stderr.splitlines()
+    assert re.search(r"'shm' cannot start: its kernels do not load: .*rank 1 on", line)
+
+
+def test_an_unexpected_array_layout_is_refused_before_any_pointer_is_followed():
+    real, asked = library.load().bind("array_field", None), []
+
+    def misread(array, field):
+        asked.append(field)
+        return real(array, field) + (field == 2)
+
+    with pytest.raises(UnavailableError, match="does not keep an array's ndim"):
+        library._check_array_layout(misread)
+    assert asked == [0, 1, 2]
+
+
+def test_the_fingerprint_follows_the_compiled_codes_imports(tmp_path, monkeypatch):
+    package = Path(shutil.copytree(ROOT / "mpicoll", tmp_path / "mpicoll"))
+    monkeypatch.setattr(library, "_COMPILED", package / "kernels/native/compiled")
+    (library._COMPILED / "new.py").write_text("from ....transport import (\n    near as n,\n)\n")
+    (package / "transport/near.py").write_text("from ..far import LIMIT\n")
+    (package / "far.py").write_text("LIMIT = 1\n")
+
+    def changes_with(name):
+        before = library._fingerprint()
+        (package / name).write_text((package / name).read_text() + "# Changed.\n")
+        return library._fingerprint() != before
+
+    assert all(map(changes_with, ["transport/near.py", "far.py", "dtypes.py"]))
+    assert not changes_with("cli.py")
 
 
 def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):

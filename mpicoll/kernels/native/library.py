@@ -53,6 +53,7 @@ _new_function = ctypes.PYFUNCTYPE(
 
 class Library:
     def __init__(self, code: bytes) -> None:
+        llvm.check_jit_execution()  # The linker aborts where memory may not be executable.
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         # The older linker maps each section alone, and aborts if two land over 2 GiB apart.
@@ -93,7 +94,7 @@ def load() -> Library:
         code = _read(path) or _build_once(path)
     try:
         library = Library(code)
-    except RuntimeError as error:
+    except (OSError, RuntimeError) as error:
         raise UnavailableError(f"its kernels do not load: {shorten(str(error), 120)}") from None
     _check_array_layout(library.bind("array_field", None))
     return library
