@@ -36,14 +36,19 @@ _owner = os.getpid()
 """The process that the hooks are for."""
 _finalize_hook: int | None = None
 _ended = False
-_abort_status = 0
-"""With which mpi4py is going to abort the job, once the interpreter has gone."""
+_aborting = 0
+"""The status with which mpi4py is going to abort the job, once the interpreter has gone."""
 _fatal: BaseException | None = None
 
 
 def refuse_forked_child() -> None:
     if _owner != os.getpid() and runtime.running_mpi():
         raise MpicollError("mpicoll cannot be used in a forked child of a rank")
+
+
+def is_aborting() -> bool:
+    """Whether this process is going to abort the job, so no exit handler may wait for others."""
+    return bool(_aborting)
 
 
 def install() -> None:
@@ -80,8 +85,8 @@ def _notice_abort_status(MPI: Any) -> None:
     """That of `python -m mpi4py`. Without this hook, the exit first ends the calls under way."""
 
     def set_status(status: int) -> None:
-        global _abort_status
-        _abort_status = status
+        global _aborting
+        _aborting = status
         real(status)
 
     real: Any = getattr(MPI, "_set_abort_status", None)
@@ -103,12 +108,12 @@ def abort(code: int) -> NoReturn:
 
 def _abort_last(status: int) -> None:
     """From an exit handler: abort after the other handlers have run and files have been closed."""
-    global _abort_status
+    global _aborting
     if runtime.running_mpi() is None:
         abort(status)
     from mpi4py.run import set_abort_status
 
-    set_abort_status(_abort_status := status)
+    set_abort_status(_aborting := status)
     watchdog.flush_output()
     time.sleep(watchdog.OUTPUT_DELAY)
     # A finalizer may wait for other ranks, and by then no thread of Python's runs.
@@ -157,7 +162,7 @@ def _announce(text: str) -> None:
 
 
 def _on_finalize(*_: object) -> None:
-    if _owner == os.getpid() and (status := _abort_status or _wind_down()):
+    if _owner == os.getpid() and (status := _aborting or _wind_down()):
         abort(status)
 
 
@@ -245,7 +250,7 @@ def _at_exit() -> None:
             # Hydra lets the others wait for ever for a process that never started MPI.
             runtime.start_mpi(_CLEANUP_TIME)
         _abort_last(_status_for(_fatal))
-    elif MPI and not _abort_status:
+    elif MPI and not _aborting:
         if _finalize_hook is not None:
             if status := _wind_down():
                 return _abort_last(status)

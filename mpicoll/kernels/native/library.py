@@ -179,7 +179,11 @@ def _read(path: Path) -> bytes | None:
 
 def _build_once(path: Path) -> bytes:
     """Build, unless a process that started earlier does. The lock only saves work."""
-    lock = os.open(path.parent, os.O_RDONLY)
+    lock_file = path.with_suffix(".lock")
+    try:
+        lock = os.open(lock_file, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError:  # The disk is full.
+        return _build()
     try:
         deadline = time.monotonic() + _LOCK_SECONDS
         while _is_taken(lock) and time.monotonic() < deadline:
@@ -191,6 +195,8 @@ def _build_once(path: Path) -> bytes:
                 draft.replace(path)
         return code
     finally:
+        with suppress(OSError):
+            lock_file.unlink()
         os.close(lock)
 
 
