@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,9 @@ class Everyone(NamedTuple):
 
     def joined(self, blocks: Sequence[Any], axis: int) -> Any:
         return np.concatenate([np.atleast_1d(each) for each in blocks], axis, dtype=blocks[0].dtype)
+
+    def prefixes(self, first: int = 0) -> list[Any]:
+        return [self.reduce(self.inputs[: rank + first]) for rank in range(len(self.inputs))]
 
     def transposed(self) -> list[Any]:
         pairs = zip(self.inputs, self.counts or self.everywhere(None), strict=True)
@@ -210,8 +214,11 @@ SCATTER = _declare(
     splits=True,
 )
 ALLTOALL = _declare("alltoall", "alltoall", _others, Everyone.transposed, splits=True, joins=True)
-ALLGATHERV = _uneven(ALLGATHER, None)
+ALLGATHERV = _uneven(ALLGATHER, "reduce_scatterv")
 GATHERV = _uneven(GATHER, "scatterv")
 SCATTERV = _uneven(SCATTER, "gatherv")
 ALLTOALLV = _uneven(ALLTOALL, "alltoallv")
+REDUCE_SCATTERV = _uneven(REDUCE_SCATTER, "allgatherv")
+SCAN = _declare("scan", "scan", _whole, partial(Everyone.prefixes, first=1), reduces=True, prefix=1)
+EXSCAN = _declare("exscan", "exscan", _whole, Everyone.prefixes, reduces=True, prefix=0)
 BARRIER = _declare("barrier", None, lambda size: 0.0)

@@ -2,7 +2,7 @@
 
 import pickle
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal, cast
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +19,14 @@ FLOATS: tuple[DType, ...] = (*HALVES, np.dtype(np.float32), np.dtype(np.float64)
 COMPLEXES: tuple[DType, ...] = (np.dtype(np.complex64), np.dtype(np.complex128))
 REDUCIBLE: tuple[DType, ...] = (BOOL, *INTEGERS, *FLOATS, *COMPLEXES)
 
+EXTENDED: tuple[DType, ...] = tuple(
+    dtype for dtype in map(np.dtype, (np.longdouble, np.clongdouble)) if dtype not in REDUCIBLE
+)
+"""Long doubles. No backend has kernels for them, so Python reduces them."""
+
 _EXACT = (BOOL, *INTEGERS)
-REDUCTIONS: dict[str, tuple[DType, ...]] = {
+ReductionName = Literal["sum", "prod", "max", "min", "avg", "band", "bor", "bxor"]
+REDUCTIONS: dict[Any, tuple[DType, ...]] = {
     "sum": REDUCIBLE,
     "prod": REDUCIBLE,
     "max": (*_EXACT, *FLOATS),
@@ -60,24 +66,31 @@ def check_movable(dtype: DType) -> None:
         )
 
 
-def name_reduction(op: object) -> str:
+def name_reduction(op: object) -> ReductionName:
     """The canonical name of reduction `op`."""
     choices = ", ".join(REDUCTIONS)
     if not isinstance(op, str):
-        raise TypeError(f"op must be a string, one of {choices}; got {op!r}")
+        raise TypeError(f"op must be a string, one of {choices}, or a function; got {op!r}")
     reduction = op.strip().lower()
     if reduction not in REDUCTIONS:
         raise ValueError(f"unknown op {op!r}; expected one of {choices}")
-    return reduction
+    return cast(ReductionName, reduction)
 
 
-def check_reduction(op: object, dtype: DType) -> str:
+def check_reduction(op: object, dtype: DType) -> ReductionName:
     """The canonical name of reduction `op`, which must be defined for `dtype`."""
     reduction = name_reduction(op)
-    if dtype not in REDUCTIONS[reduction]:
+    double = np.dtype(float if dtype.kind == "f" else complex)
+    if (double if dtype in EXTENDED else dtype) not in REDUCTIONS[reduction]:
         defined = ", ".join(map(str, REDUCTIONS[reduction]))
         raise TypeError(f"op {reduction!r} is not defined for {dtype}; it takes {defined}")
     return reduction
+
+
+def clear_padding(array: np.ndarray) -> None:
+    """Zero the bytes of contiguous long doubles that hold no value: 6 of 16 on x86."""
+    if np.finfo(np.longdouble).nmant == 63:
+        array.reshape(-1).view(np.uint8).reshape(-1, np.longdouble().itemsize)[:, 10:] = 0
 
 
 def has_gaps(dtype: DType) -> bool:

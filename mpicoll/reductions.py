@@ -1,20 +1,19 @@
 """The reductions: their names, the dtypes that they take, and their order."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from . import dtypes
-from .dtypes import REDUCTIONS, DType
+from .dtypes import REDUCTIONS, DType, ReductionName
 
-ReductionName = Literal["sum", "prod", "max", "min", "avg", "band", "bor", "bxor"]
+Reduction = ReductionName | Callable[[Any, Any], Any]
+"""A name, or a function. mpi4py's operators are functions too."""
 
-T = TypeVar("T")
 
-
-def name_of(op: object) -> str:
+def name_of(op: object) -> ReductionName:
     """The canonical name of `op`, which may be one of mpi4py's operators."""
     if (MPI := sys.modules.get("mpi4py.MPI")) is not None and isinstance(op, MPI.Op):
         known = (name for name in REDUCTIONS if op == getattr(MPI, name.upper(), None))
@@ -33,13 +32,6 @@ def identity(reduction: str, dtype: DType) -> np.ndarray | None:
     return None if value is None else np.array(value).astype(dtype)
 
 
-def pairwise(function: Callable[[T, T], T], operands: Sequence[T]) -> T:
-    """`function` over `operands` in the pairwise order."""
-    if len(operands) == 1:
-        return operands[0]
-    # Pairing neighbours round after round leaves the largest power of two on the left.
-    left = 1 << (len(operands) - 1).bit_length() - 1
-    return function(pairwise(function, operands[:left]), pairwise(function, operands[left:]))
-
-
-Reduction = ReductionName | Callable[[Any, Any], Any]
+def is_function(op: object) -> bool:
+    MPI = sys.modules.get("mpi4py.MPI")
+    return callable(op) and not (MPI is not None and isinstance(op, MPI.Op))

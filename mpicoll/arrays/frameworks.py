@@ -180,9 +180,8 @@ class Paddle(_Mutable):
     def check(self, tensor: Any) -> Any:
         if not (tensor.stop_gradient or tensor.is_leaf):
             raise ValueError(
-                "the tensor is part of an autograd graph, and its gradient would be lost; pass "
-                "tensor.detach(), or call from a paddle.autograd.PyLayer as mpicoll.torch does "
-                "for PyTorch"
+                "the tensor is part of an autograd graph; use the differentiable calls in "
+                "mpicoll.paddle, or pass tensor.detach()"
             )
         if not tensor.is_dense():
             raise TypeError("only dense tensors can be sent, and this one is sparse or sharded")
@@ -218,8 +217,7 @@ class Jax(Framework):
     def check(self, tensor: Any) -> Any:
         if isinstance(tensor, self.module.core.Tracer):
             raise TypeError(
-                "the array is being traced by jit, grad or vmap; make the call outside the "
-                "transformed function, or through jax.experimental.io_callback(ordered=True)"
+                "the array is being traced by jit, grad or vmap; use the calls in mpicoll.jax"
             )
         return tensor
 

@@ -16,8 +16,10 @@ from ..dispatch.work import Work
 from ..kernels.registry import Choice
 from ..settings import UNSET, Settings, check_timeout
 from .base import any_on_device
-from .collectives import Collectives
 from .messages import PointToPoint
+from .moves import Moves
+from .objects import ObjectCollectives
+from .reductions import Reductions
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ by_id: dict[int, "Communicator"] = {}
 """The open rings."""
 
 
-class Communicator(Collectives, PointToPoint):
+class Communicator(Reductions, Moves, ObjectCollectives, PointToPoint):
     """A ring of ranks, from `mpicoll.init`, `split`, `subgroup` or `dup`.
 
     Calls return their result, in `out` if that is given, and leave `x` alone unless it is `out`.

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..collectives import ALLREDUCE, ALLTOALLV, COLLECTIVES, SCATTERV, Collective, Shape
-from ..dtypes import REDUCIBLE, DType
+from ..collectives import ALLREDUCE, ALLTOALLV, COLLECTIVES, Collective, Shape
+from ..dtypes import REDUCIBLE, DType, ReductionName
+from ..reductions import identity
 from . import inputs, oracle
 
 MANY = "allreduce_many"
@@ -33,7 +34,7 @@ class Case:
 
     call: str
     dtype: str = "float32"
-    op: str = "sum"
+    op: ReductionName = "sum"
     shape: Shape = (67,)
     """Of one rank's block. An input that is split has a block for each rank along `axis`."""
     axis: int = 0
@@ -91,12 +92,13 @@ class Setting:
         length = self.case.shape[self.case.axis] if self.case.shape else 1
         if not self.collective.uneven:
             return length
-        place = 3 * source + (dest if self.collective.splits else 0)
+        place = 3 * source * (not self.collective.reduces) + (dest if self.collective.splits else 0)
         return length * ((self._seed + place) % 4) // 2
 
     def counts(self, rank: int) -> list[int] | None:
         """The `counts` argument of `rank`."""
-        if self.collective is ALLTOALLV or (self.collective is SCATTERV and rank == self.root):
+        has_input = rank == self.root or not self.collective.from_root
+        if self.collective.uneven and self.collective.splits and has_input:
             return [self.rows(rank, dest) for dest in range(self.size)]
         return None
 
@@ -111,7 +113,9 @@ class Setting:
 
     def result_shape(self, rank: int) -> Shape | None:
         """The shape of the result of `rank`, if it gets one."""
-        if self.collective.to_root and rank != self.root:
+        if not self.collective.sources(rank, self.size, self.root) and (
+            self.collective.to_root or identity(self.case.op, self.dtype) is None
+        ):
             return None
         if not (self.collective.splits or self.collective.joins):
             return self.case.shape

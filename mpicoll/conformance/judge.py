@@ -27,6 +27,7 @@ class Judge:
         """With `serially` the serial oracle stands in for the reference, which is under test."""
         self._setting, self._reference = setting, reference
         self._observations: list[Observation] = []
+        self._sources = setting.collective.sources(reference.rank, setting.size, setting.root)
         rounds = range(setting.case.rounds)
         truth = partial(setting.serial_result, reference.rank) if serially else self._by_reference
         self._expected = [truth(round) for round in rounds]
@@ -40,22 +41,28 @@ class Judge:
             # The late rank starts to wait only once every rank has read its clock.
             self._reference.barrier()
             time.sleep(_LATENESS * (tested.rank == tested.size - 1))
-        self._observations = perform(setting, tested, memory)
+        # Each case is checked as the first call of its kind, and again from the plan cache.
+        tested._engine.cache.prepared.clear()
+        passes = range(2 if case.rounds == 1 else 1)
+        self._observations = [each for _ in passes for each in perform(setting, tested, memory)]
         if case.call == "barrier" and time.monotonic() - began < _LATENESS:
             faults.append(Fault("it left the barrier before the last rank had entered"))
-        for round, (result, damage) in enumerate(self._observations):
-            excused = None
-            if case.collective.reduces:
+        for turn, (result, damage) in enumerate(self._observations):
+            excused, round = None, turn % case.rounds
+            if case.collective.reduces and self._sources:
                 operands = partial(self._operands, round)
                 excused = tolerance.excuse(setting.dtype, case.op, exact_order, operands)
             wrong = difference(result, self._expected[round], excused)
-            faults += self._numbered(round, [wrong, *damage])
+            faults += self._numbered(turn, [wrong, *damage])
+            if faults and case.rounds == 1:
+                break
         return faults
 
     def digest(self) -> int | None:
         """A checksum of the results, if all ranks of the ring must have the same."""
         collective = self._setting.collective
-        if collective.splits or collective.to_root or self._setting.case.call in MESSAGES:
+        differ = collective.splits or collective.to_root or collective.prefix is not None
+        if differ or self._setting.case.call in MESSAGES:
             return None
         checksum = 0
         for result, _ in self._observations:
@@ -81,11 +88,12 @@ class Judge:
 
     def _operands(self, round: int) -> list[np.ndarray]:
         setting = self._setting
-        inputs = [setting.values(rank, round) for rank in range(setting.size)]
+        inputs = [setting.values(rank, round) for rank in self._sources]
         if not setting.collective.splits:
             return inputs
-        return [np.split(x, setting.size, setting.case.axis)[self._reference.rank] for x in inputs]
+        cuts = np.cumsum([setting.rows(0, rank) for rank in range(setting.size - 1)], dtype=int)
+        return [np.split(x, cuts, setting.case.axis)[self._reference.rank] for x in inputs]
 
     def _numbered(self, round: int, faults: list[Fault | None]) -> list[Fault]:
-        number = round if self._setting.case.rounds > 1 else None
+        number = round if self._setting.case.rounds > 1 or round else None
         return [replace(fault, round=number) for fault in faults if fault is not None]

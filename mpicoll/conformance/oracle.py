@@ -4,7 +4,6 @@ It shares no code with any backend, so that it can judge the reference too.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ _ON_INTEGERS: dict[str, np.ufunc] = {
     "bor": np.bitwise_or,
     "bxor": np.bitwise_xor,
 }
+_IDENTITIES = {"sum": 0, "prod": 1, "band": -1, "bor": 0, "bxor": 0}
 
 
 def results(
@@ -38,9 +38,15 @@ def results(
     `inputs[r]` is rank r's `x`. For scatterv `counts` is the root's argument, and for alltoallv
     `counts[r]` is rank r's. In a transposition `axis` is the one that is split.
     """
-    plain = [x if x is None else _plain(x) for x in inputs]
+    plain: list[Any] = [x if x is None else _plain(x) for x in inputs]
     concat_axis = axis if concat_axis is None else concat_axis
-    call = Everyone(plain, partial(reduced, op=op), root, axis, concat_axis, counts)
+
+    def reduce(operands: Sequence[Any]) -> Any:
+        if operands or op not in _IDENTITIES:
+            return reduced(operands, op) if operands else None
+        return np.full(plain[0].shape, _IDENTITIES[op]).astype(plain[0].dtype)
+
+    call = Everyone(plain, reduce, root, axis, concat_axis, counts)
     return COLLECTIVES[name].expected(call)
 
 

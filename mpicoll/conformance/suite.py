@@ -60,7 +60,9 @@ class _StepFailed(Exception):
 class Suite:
     """Use it as a context manager: leaving it closes the backend and publishes the report."""
 
-    def __init__(self, options: Options, outputs: Outputs, known_failures: Path | None) -> None:
+    def __init__(
+        self, options: Options, outputs: Outputs, known_failures: Path | Sequence[Path] | None
+    ) -> None:
         self._options, self._outputs = options, outputs
         mpi_world = runtime.start_mpi().COMM_WORLD
         try:
@@ -112,7 +114,7 @@ class Suite:
         """Run `case` and add it to the report. After a hang the job ends here, with the report."""
         return self._watched(Result(case.id, case), self._run)
 
-    def _read_on_rank_0(self, known_failures: Path | None) -> list[known.Entry]:
+    def _read_on_rank_0(self, known_failures: Path | Sequence[Path] | None) -> list[known.Entry]:
         entries, refusal = [], None
         if self.rank == 0:
             try:

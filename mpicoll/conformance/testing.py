@@ -1,5 +1,6 @@
 """The suite's cases as pytest tests. Run pytest on every rank, as in `mpiexec -n 3 pytest`."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -7,9 +8,9 @@ from typing import ClassVar
 
 import pytest
 
-from . import text
+from . import known, text
 from .cases import Case
-from .catalogue import select
+from .catalogue import select, unmatched
 from .outputs import Outputs
 from .results import DEFAULT_TIMEOUT, Options
 from .suite import Suite
@@ -66,5 +67,9 @@ class Conformance:
 
     def test_something_ran(self, suite: Suite) -> None:
         """A backend that supports nothing must not pass by skipping everything."""
+        patterns = [self.cases] if isinstance(self.cases, str) else self.cases
+        unused = unmatched(select(self.full, patterns), patterns)
+        for each in [*unused, *known.unmatched(suite.report.known)]:
+            warnings.warn(f"{each} matches no case", stacklevel=1)
         if suite.report.nothing_ran:
             pytest.fail("nothing ran: each case was unsupported or skipped", pytrace=False)

@@ -30,7 +30,7 @@ class Arguments(NamedTuple):
     def by_value(self) -> "Arguments":
         """With options that cannot change any more. Bad ones stay, for the check to refuse."""
         collective, x, out, op, root, axis, concat_axis, like, counts, return_counts = self
-        root, axis, concat_axis = map(_as_index, (root, axis, concat_axis))
+        root, axis, concat_axis = map(as_index, (root, axis, concat_axis))
         counts = None if counts is None else _as_counts(counts)
         return Arguments(
             collective, x, out, op, root, axis, concat_axis, like, counts, return_counts
@@ -79,7 +79,7 @@ class Operands:
             )
 
 
-def _as_index(value: Any) -> Any:
+def as_index(value: Any) -> Any:
     if value is not None and type(value) is not int:
         with suppress(TypeError):
             return operator.index(value)
@@ -88,4 +88,4 @@ def _as_index(value: Any) -> Any:
 
 def _as_counts(counts: Any) -> Any:
     counts = counts.tolist() if hasattr(counts, "tolist") else counts
-    return tuple(map(_as_index, counts)) if isinstance(counts, Sequence) else counts
+    return tuple(map(as_index, counts)) if isinstance(counts, Sequence) else counts

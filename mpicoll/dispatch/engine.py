@@ -23,7 +23,7 @@ from ..kernels.registry import Backends
 from ..kernels.routing import COUNTS_STAGE, NOTE_WORDS, mix
 from ..transport.group import RingGroup
 from ..transport.state import NO_PLAN
-from . import layout, numbers, requests
+from . import composites, layout, numbers, requests
 from .agreement import Agreement, InStep
 from .arguments import Arguments, Operands
 from .cache import WORD, Preparer, input_shape, key_of
@@ -69,7 +69,9 @@ class Engine:
         """Check, agree on and run the collective with these `Arguments`."""
         self.ring.check()
         if (result := self._run_cached(*arguments)) is _MISS:
-            return self._agreement.guarded(self._run, Arguments(*arguments))
+            if composites.needs_python(given := Arguments(*arguments)):
+                return composites.reduce_in_python(self, given)
+            return self._agreement.guarded(self._run, given)
         return result
 
     def meet(self, request: Request, then: Callable[[], T], signature: int = 0) -> T:

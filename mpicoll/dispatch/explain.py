@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import arrays, dtypes
+from .. import arrays, dtypes, reductions
 from ..collectives import ALLREDUCE, COLLECTIVES
 from ..kernels.registry import Choice
 from .engine import Engine
@@ -30,5 +30,10 @@ def explain(engine: Engine, name: str, x: Any, op: Any) -> Choice:
     collective = COLLECTIVES[name]
     operand = arrays.adopt(np.float32(0) if x is None else x)
     dtype = dtypes.native(operand.data.dtype)
-    reduction = dtypes.check_reduction(op, dtype) if collective.reduces else None
+    if collective.reduces and (reductions.is_function(op) or dtype in dtypes.EXTENDED):
+        reason = "NumPy reduces what no backend has a kernel for, and this one moves it"
+        return Choice(engine.backends.choose_for_messages().backend, "fallback", reason)
+    reduction = (
+        dtypes.check_reduction(reductions.name_of(op), dtype) if collective.reduces else None
+    )
     return engine.backends.choose(collective, operand.device, dtype, reduction)

@@ -1,5 +1,6 @@
 """allreduce_many: many arrays reduced as a few."""
 
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -7,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from .. import arrays, dtypes, reductions
-from ..arrays import CPU, Operand
+from ..arrays import ARRAY, CPU, Operand
 from ..collectives import ALLREDUCE
 from . import layout
 from .buckets import NAME, Grouping, overwritten
 from .engine import Engine
+from .requests import Request
 
 _MOST_GROUPINGS = 64
 _STEP = ALLREDUCE.step_of(NAME)
@@ -22,7 +24,14 @@ class Fusion:
         self._engine, self._lists = engine, engine.channel.lists
         self._groupings: dict[tuple[Any, str], Grouping] = {}
 
-    def allreduce(self, xs: Any, op: Any, out: Any) -> Any:
+    def allreduce(self, xs: Any, op: Any, out: Any, keys: Any) -> Any:
+        """Takes what `unpacked` gives."""
+        if keys is not None:
+            order = sorted(range(len(keys)), key=lambda i: repr(keys[i]))
+            self._engine.meet(Request(f"{NAME} of keys {[keys[i] for i in order]}"), bool)
+            xs, out = (tuple(v[i] for i in order) if type(v) is tuple else v for v in (xs, out))
+            found = dict(zip(order, self.allreduce(xs, op, out, None), strict=True))
+            return {key: found[i] for i, key in enumerate(keys)}
         key = type(xs) is tuple and type(op) is str and self._survey(xs, out)
         if key and (grouping := self._groupings.get((key, op))) is not None:
             return self._meet(grouping, self._run_plain, xs, out)
@@ -36,12 +45,19 @@ class Fusion:
                 if len(self._groupings) >= _MOST_GROUPINGS:
                     self._groupings.clear()
                 self._groupings[kind, reduction] = Grouping(sources, reduction)
+            grouping = self._groupings[kind, reduction]
         except Exception as error:
             self._engine.reject(NAME, error)
+        if _goes_one_by_one(op, sources):
+            self._engine.meet(Request(f"{NAME} of {len(xs)} items", reduction), bool)
+            results = [self._engine.run(_STEP, x, None, op) for x in xs]
+            for target, result in zip(targets or (), results, strict=False):
+                target.memory.copy(target.data, arrays.adopt(result).data)
+            return results if out is None else list(out)
         if key:
-            results = self._meet(self._groupings[kind, reduction], self._run_plain, inputs, places)
+            results = self._meet(grouping, self._run_plain, inputs, places)
         else:
-            results = self._meet(self._groupings[kind, reduction], self._run_any, sources, targets)
+            results = self._meet(grouping, self._run_any, sources, targets)
         if out is not None:
             return list(out)
         return [arrays.present(y, x, x.form) for y, x in zip(results, sources, strict=True)]
@@ -103,6 +119,30 @@ class Fusion:
         return out
 
 
+def unpacked(xs: Any, out: Any) -> tuple[Any, Any, list[Any] | None]:
+    """The arrays of `xs` and `out` as tuples, and a dict's keys. Bad ones stay as they are."""
+    if type(xs) is list and (out is None or type(out) is list):
+        return tuple(xs), None if out is None else tuple(out), None
+    keys = list(xs) if isinstance(xs, Mapping) else None
+
+    def as_tuple(values: Any) -> Any:
+        if isinstance(values, Mapping):
+            fits = keys is not None and values.keys() == xs.keys()
+            return tuple(map(values.get, keys or ())) if fits else values
+        is_one = hasattr(values, "shape") or isinstance(values, str | bytes)
+        return tuple(values) if isinstance(values, Iterable) and not is_one else values
+
+    inputs = as_tuple(xs)
+    return inputs, inputs if out is xs else as_tuple(out), keys
+
+
+def _goes_one_by_one(op: Any, sources: list[Operand]) -> bool:
+    """Python combines these, or they may be numbers that only Python can hold."""
+    return reductions.is_function(op) or any(
+        each.form != ARRAY or each.data.dtype in dtypes.EXTENDED for each in sources
+    )
+
+
 def _spans(operands: list[Operand]) -> np.ndarray:
     return np.array([each.memory.bounds(each.data) for each in operands], np.int64).reshape(-1, 2)
 
@@ -114,13 +154,13 @@ def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | N
     _check_one_device(sources)
     for i, source in enumerate(sources):
         arrays.check_arithmetic(source, f"xs[{i}]")
-    reduction = reductions.name_of(op)
-    for dtype in {source.data.dtype for source in sources}:
+    reduction = "a function" if reductions.is_function(op) else reductions.name_of(op)
+    for dtype in () if reductions.is_function(op) else {source.data.dtype for source in sources}:
         dtypes.check_reduction(reduction, dtypes.native(dtype))
     if out is None:
         return sources, None, reduction
     if not isinstance(out, list | tuple):
-        raise TypeError(f"out must be a list of arrays, got {type(out).__name__}")
+        raise TypeError(f"out must have an array for each of xs, got {type(out).__name__}")
     if len(out) != len(xs):
         raise ValueError(f"out has {len(out)} arrays, but xs has {len(xs)}")
     pairs = zip(xs, out, sources, strict=True)

@@ -45,6 +45,12 @@ def promoted(requests: Sequence[Request]) -> Sequence[Request]:
     return requests
 
 
+def on_objects(reduction: str) -> Any:
+    if reduction not in _ON_INTS:
+        raise ValueError(f"op {reduction!r} is not defined for objects")
+    return _ON_INTS[reduction]
+
+
 def reduced(numbers: Sequence[int], reduction: str) -> int:
     return reduce(_ON_INTS[reduction], numbers)
 

@@ -11,7 +11,7 @@ from ..collectives import ALLGATHERV, ALLTOALLV, BROADCAST, GATHERV, SCATTERV, C
 _BYTE = np.dtype(np.uint8)
 _NO_BYTES = np.empty(0, _BYTE)
 
-_BROADCAST = BROADCAST.step_of("broadcast_object", private=True, uneven=True, joins=True)
+BROADCAST_OBJECT = BROADCAST.step_of("broadcast_object", private=True, uneven=True, joins=True)
 ALLGATHER_OBJECT = ALLGATHERV.step_of("allgather_object", private=True)
 GATHER_OBJECT = GATHERV.step_of("gather_object", private=True)
 _SCATTER = SCATTERV.step_of("scatter_object", private=True)
@@ -30,9 +30,9 @@ class Objects:
 
     def broadcast(self, value: Any, root: Any) -> Any:
         if root != self._rank:
-            return pickle.loads(self._run(_BROADCAST, _NO_BYTES, None, None, root, 0))
-        data = np.frombuffer(self._dump(_BROADCAST, value), _BYTE)
-        self._run(_BROADCAST, data, None, None, root, 0)
+            return pickle.loads(self._run(BROADCAST_OBJECT, _NO_BYTES, None, None, root, 0))
+        data = np.frombuffer(self._dump(BROADCAST_OBJECT, value), _BYTE)
+        self._run(BROADCAST_OBJECT, data, None, None, root, 0)
         return value
 
     def gather(self, collective: Collective, value: Any, root: Any) -> Any:

@@ -98,10 +98,12 @@ def check_options(given: Any, size: int) -> None:
             )
 
 
-def check(given: Any, example: Any, device: str | None, rank: int, size: int) -> Request:
+def check(
+    given: Any, example: Any, device: str | None, rank: int, size: int, function: str | None = None
+) -> Request:
     """The request of `Arguments` whose input has the shape, dtype and form in `example`.
 
-    Raises the ValueError or TypeError that they deserve.
+    `function` names the one that they reduce with, if any. Raises the error that they deserve.
     """
     collective, root, counts = given.collective, given.root, given.counts
     if given.x is None and (root == rank or not collective.from_root):
@@ -111,7 +113,7 @@ def check(given: Any, example: Any, device: str | None, rank: int, size: int) ->
     shape, dtype, form = tuple(example[0]), dtypes.native(example[1]), example[2]
     reduction = axis = concat_axis = varying = None
     if collective.reduces:
-        reduction = dtypes.check_reduction(reductions.name_of(given.op), dtype)
+        reduction = function or dtypes.check_reduction(reductions.name_of(given.op), dtype)
     collective.result_shape(shape, size, given.axis, given.concat_axis)
     if collective.splits or collective.joins:
         axis = collective.check_axis(shape, given.axis)

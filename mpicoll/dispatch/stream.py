@@ -40,7 +40,7 @@ class Stream:
     @property
     def is_idle(self) -> bool:
         """Whether no collective is queued or running."""
-        return (last := self._last()) is None or last._finished
+        return not self._queue or (last := self._last()) is None or last._finished
 
     def check_process(self) -> None:
         if self.forked:

@@ -11,6 +11,7 @@ from ..dtypes import BOOL, DType
 from ..transport.group import RingGroup
 from .prepared import PlanCache
 from .routing import PART_WORDS, RECEIVE_START, SEND_START
+from .summation import Summation
 
 
 def barrier_call(size: int, signature: int = 0) -> Call:
@@ -62,6 +63,7 @@ class Channel(Backend):
     in_place = True
     summary = ""
     lists: Lists | None = None
+    summation: Summation
     group: RingGroup
 
     def supports(self, collective: Collective, dtype: DType, reduction: str | None) -> Support:

@@ -11,7 +11,15 @@ import pytest
 
 from mpicoll.kernels.native import regions
 from mpicoll.kernels.native.records import METHODS, PULLED, STAGED, STREAMED
-from tests.ranks.checks import REPEATS, WITH_ARRAYS, assert_same, check, everyone, expected
+from tests.ranks.checks import (
+    REDUCING,
+    REPEATS,
+    WITH_ARRAYS,
+    assert_same,
+    check,
+    everyone,
+    expected,
+)
 
 pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.usefixtures("one_host")]
 
@@ -63,7 +71,7 @@ def mappings():
 def test_every_method_of_a_large_call_gives_the_same_bits(shrunk, call):
     for out in ("given", "in-place", "new"):
         check(shrunk, call, dtype="float16", shape=(3001,), out=out, root=1)
-    moves = call not in ("allreduce", "reduce", "reduce_scatter")
+    moves = call not in REDUCING
     assert timed_methods(shrunk) >= {STAGED} | ({STREAMED, PULLED} if moves else set())
 
 

@@ -20,6 +20,7 @@ from ...transport.group import RingGroup
 from ..channel import Channel, Lists, call_from
 from ..prepared import ANNOUNCED_WORDS, MOST_AXES, PlanCache
 from ..routing import NOTE_WORDS, PART_WORDS, size_class
+from ..summation import Summation
 from . import kernel_names, library, mapping, regions, tensors
 from .geometry import whole_pages
 from .link import open_pipes
@@ -102,6 +103,10 @@ class NativeBackend(Channel):
     @cached_property
     def lists(self) -> Lists:  # type: ignore[override]
         return Lists(*map(self._segment.bind, Lists._fields))
+
+    @cached_property
+    def summation(self) -> Summation:  # type: ignore[override]
+        return Summation(*(library.load().bind(name, None) for name in Summation._fields))
 
     def empty(self, shape: Shape, dtype: DType) -> np.ndarray:
         group, nbytes = self._segment.group, prod(shape) * dtype.itemsize

@@ -12,6 +12,7 @@ from ...settings import Settings
 from ...transport.group import RingGroup
 from ..channel import Channel
 from .numerics import fold
+from .summation import SUMMATION
 
 _MOVE_CHUNK = 2 << 20
 """Over before a wait begins to sleep, which would slow MPI: it moves data only while polled."""
@@ -22,6 +23,7 @@ _NO_BYTES = np.empty(0, np.uint8)
 
 class Reference(Channel):
     summary = "NumPy over MPI"
+    summation = SUMMATION
 
     def __init__(self, group: RingGroup, settings: Settings | None = None) -> None:
         super().__init__(group)

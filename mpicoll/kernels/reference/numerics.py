@@ -76,11 +76,10 @@ def combine(
         out.real, out.imag = a * c - b * d, a * d + b * c
     elif kind == "f" and reduction in ("max", "min"):
         # Of two equal values only zeros differ, in the sign bit.
-        tied, bits = np.flatnonzero(left == right), f"u{left.itemsize}"
-        settle = np.bitwise_and if reduction == "max" else np.bitwise_or
-        settled = settle(left.view(bits)[tied], right.view(bits)[tied])
+        tied = np.flatnonzero(left == right)
+        first, second = left.flat[tied], right.flat[tied]
         _UFUNCS[reduction](left, right, out=out)
-        out.view(bits)[tied] = settled
+        out.flat[tied] = np.where(np.signbit(first) == (reduction == "min"), first, second)
     else:
         _UFUNCS[reduction](left, right, out=out)
     return out

@@ -22,15 +22,18 @@ def times(b: Builder, left: Any, right: Any) -> Any:
     return b.mul(left, right)
 
 
-_namespace = vars(routing) | {"times": times}
+_shared: dict[str, Any] = {"times": times}
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., int]:
+def shared(function: Callable[..., Any]) -> Callable[..., int]:
+    """Compile a function that Python runs too. It may call those that were shared before it."""
     hints = inspect.get_annotations(function).values()
     *arguments, result = (_POINTER if h == routing.Words else _numba_type(h) for h in hints)
     jit = numba.njit(result(*arguments), no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-    _namespace[function.__name__] = made = jit(FunctionType(function.__code__, _namespace))
-    return cast(Callable[..., int], made)
+    _shared[function.__name__] = jit(
+        FunctionType(function.__code__, function.__globals__ | _shared)
+    )
+    return cast(Callable[..., int], _shared[function.__name__])
 
 
 def _words_at(typing_context: Any, address: Any) -> Any:
@@ -43,12 +46,12 @@ def _words_at(typing_context: Any, address: Any) -> Any:
 words_at = cast(Callable[[int], routing.Words], intrinsic(_words_at))
 as_routing = view_as(routing.Routing)
 
-mix = _compiled(routing.mix)
-options_key = _compiled(routing.options_key)
-call_key = _compiled(routing.call_key)
-sign = _compiled(routing.sign)
-tell = _compiled(routing.tell)
-measure = _compiled(routing.measure)
-route = _compiled(routing.route)
-runs_in_place = _compiled(routing.runs_in_place)
-size_class = _compiled(routing.size_class)
+mix = shared(routing.mix)
+options_key = shared(routing.options_key)
+call_key = shared(routing.call_key)
+sign = shared(routing.sign)
+tell = shared(routing.tell)
+measure = shared(routing.measure)
+route = shared(routing.route)
+runs_in_place = shared(routing.runs_in_place)
+size_class = shared(routing.size_class)
