@@ -119,6 +119,30 @@ LINEAR = [
         lambda m, x, r, n: m.scatter(x, root=n - 1, axis=1),
         lambda xs, r: block(xs[-1], xs, r, 1),
     ),
+    Linear("scan", lambda m, x, r, n: m.scan(x, "avg"), lambda xs, r: mean(xs[: r + 1])),
+    Linear("exscan", lambda m, x, r, n: m.exscan(x), lambda xs, r: sum(xs[:r], 0 * xs[0])),
+    Linear(
+        "reduce_scatterv",
+        lambda m, x, r, n: m.reduce_scatterv(x, [2 * n - 1, *[0] * (n - 2), 1], "avg", axis=-1),
+        lambda xs, r: np.split(mean(xs), [2 * len(xs) - 1] * (len(xs) - 1), 1)[r],
+    ),
+    Linear(
+        "transpose",
+        lambda m, x, r, n: m.alltoall(x, split_axis=-1, concat_axis=0),
+        lambda xs, r: block(np.concatenate(xs), xs, r, 1),
+    ),
+    Linear(
+        "uneven transpose",
+        lambda m, x, r, n: m.alltoallv(x, split_axis=1, concat_axis=-2, recv_counts=rows(n)),
+        lambda xs, r: block(np.concatenate(xs), xs, r, 1),
+        lambda r, n: (rows(n)[r], n + 1),
+    ),
+    Linear(
+        "uneven columns",
+        lambda m, x, r, n: m.scatterv(m.allgatherv(x, axis=1, recv_counts=rows(n)), axis=-1),
+        lambda xs, r: block(np.concatenate(xs, 1), xs, r, 1),
+        lambda r, n: (2, rows(n)[r]),
+    ),
     Linear("alltoall", lambda m, x, r, n: m.alltoall(x), exchanged),
     Linear(
         "allgatherv",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import dtypes
+from .. import reductions
 from ..collectives import ALLTOALLV, COLLECTIVES, UNKNOWN, Collective, Shape, as_integer, as_rank
 from ..communicator import Communicator
 
@@ -49,7 +49,9 @@ class CollectiveCall:
         """From a user's arguments, which are copied: they may change before the backward pass."""
         for name, value in options.items():
             if name == "op":
-                options[name] = dtypes.name_reduction(value)
+                options[name] = (
+                    value if reductions.is_function(value) else reductions.name_of(value)
+                )
             elif name == "root":
                 options[name] = as_rank(name, value, comm.size)
             else:
@@ -72,6 +74,11 @@ class CollectiveCall:
 
     @property
     def has_result(self) -> bool:
+        if self.collective.prefix == self.comm.rank == 0:
+            op = self.options["op"]
+            if isinstance(op, str):
+                return reductions.identity(op, np.dtype(int)) is not None
+            return getattr(op, "identity", None) is not None
         return not self.collective.to_root or self.options["root"] == self.comm.rank
 
     @property
@@ -102,7 +109,8 @@ class CollectiveCall:
             return [shape]
         split, concat = self._axes(shape)
         blocks, result = self.blocks(shape), list(shape or (1,))
-        result[split] = blocks[self.comm.rank]
+        is_known = self.is_static or not (collective.uneven and collective.splits)
+        result[split] = blocks[self.comm.rank] if is_known else UNKNOWN
         if collective.joins and collective.uneven:
             result[concat] = UNKNOWN if self.received is None else sum(self.received)
         elif collective.joins and result[concat] != UNKNOWN:
@@ -123,10 +131,8 @@ class CollectiveCall:
     ) -> Any:
         """The gradient of an input of `shape`, from that of the result."""
         (grad,), size = grads, self.comm.size
-        if self.collective.adjoint is None:
-            counts = self._received(shape), self.blocks(shape)
-            mine = apply(CollectiveCall(ALLTOALLV, self.comm, {}, *counts, self.is_static), grad)
-            return mine.reshape([size, *shape]).sum(0)
+        if self.collective.prefix is not None:
+            return self._pull_back_prefix(grad, shape, apply)
         adjoint = self.adjoint(shape)
         result = apply(adjoint, grad)
         is_undivided = self.options.get("op") == "avg" and not adjoint.collective.reduces
@@ -148,6 +154,18 @@ class CollectiveCall:
         if forward.uneven and forward.splits and self.is_static:
             received = self.blocks(shape)
         return CollectiveCall(collective, self.comm, options, sent, received, self.is_static)
+
+    def _pull_back_prefix(self, grad: Any, shape: Shape, apply: Apply) -> Any:
+        """The adjoint of a scan runs from the last rank to the first, so ranks swap places."""
+        comm, rank = self.comm, self.comm.rank
+        if tuple(grad.shape) != shape:
+            grad = grad.sum().expand(shape)  # Zeros, from the empty result of the first rank.
+        if self.options["op"] == "avg":
+            grad = grad / max(len(self.collective.sources(rank, comm.size, 0)), 1)
+        opposite = tuple(int(peer + rank == comm.size - 1) for peer in range(comm.size))
+        mirror = replace(self, collective=ALLTOALLV, options={}, sent=opposite, received=opposite)
+        summing = replace(self.adjoint(shape), options={"op": "sum"})
+        return apply(mirror, apply(summing, apply(mirror, grad[None])))[0]
 
     def _axes(self, shape: Shape) -> tuple[int, int]:
         """The axis that is cut into blocks, and the one on which blocks are joined."""

@@ -8,6 +8,7 @@ from ..communicator import Communicator
 from ..world import get_comm
 
 Tensor = TypeVar("Tensor")
+Lengths = Sequence[int] | None
 _ARGUMENTS = """
 
         `comm` is the ring, by default ring 0, and the other arguments are those of its method of
@@ -78,16 +79,36 @@ class DifferentiableCollectives(Generic[Tensor]):
         return self._call(declared.SCATTER, x, comm, root=root, axis=axis)
 
     @documented
-    def alltoall(self, x: Tensor, *, comm: Any = None) -> Tensor:
-        """On rank r, block r of axis 0 of each rank's `x`."""
-        return self._call(declared.ALLTOALL, x, comm)
+    def alltoall(
+        self, x: Tensor, *, split_axis: int = 0, concat_axis: int = 0, comm: Any = None
+    ) -> Tensor:
+        """On rank r, block r along `split_axis` of each rank's `x`, joined on `concat_axis`."""
+        axes = {"split_axis": split_axis, "concat_axis": concat_axis}
+        return self._call(declared.ALLTOALL, x, comm, **axes)
+
+    @documented
+    def scan(self, x: Tensor, op: Any = "sum", *, comm: Any = None) -> Tensor:
+        """On rank r, the `x` of ranks 0 to r, reduced by `op`."""
+        return self._call(declared.SCAN, x, comm, op=op)
+
+    @documented
+    def exscan(self, x: Tensor, op: Any = "sum", *, comm: Any = None) -> Tensor:
+        """As `scan`, without the rank's own `x`. Rank 0 gets the identity, or a placeholder."""
+        return self._call(declared.EXSCAN, x, comm, op=op)
+
+    @documented
+    def reduce_scatterv(
+        self, x: Tensor, counts: Lengths = None, op: Any = "sum", *, axis: int = 0, comm: Any = None
+    ) -> Tensor:
+        """As `reduce_scatter`, in blocks of `counts`; by default as array_split."""
+        return self._call(declared.REDUCE_SCATTERV, x, comm, sent=counts, op=op, axis=axis)
 
     @documented
     def allgatherv(
-        self, x: Tensor, *, recv_counts: Sequence[int] | None = None, comm: Any = None
+        self, x: Tensor, *, axis: int = 0, recv_counts: Lengths = None, comm: Any = None
     ) -> Tensor:
-        """As `allgather` on axis 0, whose length may differ between ranks."""
-        return self._call(declared.ALLGATHERV, x, comm, received=recv_counts)
+        """As `allgather`, where rank r's length along `axis` is its own, or `recv_counts[r]`."""
+        return self._call(declared.ALLGATHERV, x, comm, received=recv_counts, axis=axis)
 
     @documented
     def gatherv(
@@ -95,32 +116,38 @@ class DifferentiableCollectives(Generic[Tensor]):
         x: Tensor,
         *,
         root: int = 0,
-        recv_counts: Sequence[int] | None = None,
+        axis: int = 0,
+        recv_counts: Lengths = None,
         comm: Any = None,
     ) -> Tensor:
         """As `allgatherv` on the root. The others get a placeholder to differentiate from."""
-        return self._call(declared.GATHERV, x, comm, received=recv_counts, root=root)
+        return self._call(declared.GATHERV, x, comm, received=recv_counts, root=root, axis=axis)
 
     @documented
     def scatterv(
         self,
         x: Tensor | None = None,
-        counts: Sequence[int] | None = None,
+        counts: Lengths = None,
         *,
         root: int = 0,
+        axis: int = 0,
         comm: Any = None,
     ) -> Tensor:
-        """On rank r, the next `counts[r]` rows of the root's `x`; by default as array_split."""
-        return self._call(declared.SCATTERV, x, comm, sent=counts, root=root)
+        """As `scatter`, with a block of `counts[r]` for rank r; by default as array_split."""
+        return self._call(declared.SCATTERV, x, comm, sent=counts, root=root, axis=axis)
 
     @documented
     def alltoallv(
         self,
         x: Tensor,
-        send_counts: Sequence[int],
+        send_counts: Lengths = None,
         *,
-        recv_counts: Sequence[int] | None = None,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        recv_counts: Lengths = None,
         comm: Any = None,
     ) -> Tensor:
-        """Send rank r the next `send_counts[r]` rows. The result's rows are in rank order."""
-        return self._call(declared.ALLTOALLV, x, comm, sent=send_counts, received=recv_counts)
+        """As `alltoall`, with a block of `send_counts[r]` for rank r; by default as array_split."""
+        counts = {"sent": send_counts, "received": recv_counts}
+        axes = {"split_axis": split_axis, "concat_axis": concat_axis}
+        return self._call(declared.ALLTOALLV, x, comm, **counts, **axes)

@@ -24,10 +24,13 @@ __all__ = [
     "alltoall",
     "alltoallv",
     "broadcast",
+    "exscan",
     "gather",
     "gatherv",
     "reduce",
     "reduce_scatter",
+    "reduce_scatterv",
+    "scan",
     "scatter",
     "scatterv",
 ]
@@ -60,7 +63,7 @@ def _fitted(call: CollectiveCall, leaf: Any) -> tuple[CollectiveCall, Any]:
         raise TypeError("x holds a random key; pass jax.random.key_data(key)")
     if array.dtype != bool and jax.dtypes.itemsize_bits(array.dtype) < 8:
         raise TypeError(f"XLA packs several {array.dtype} into a byte; convert x to a wider dtype")
-    if collective.reduces:
+    if isinstance(call.options.get("op"), str):
         dtypes.check_reduction(call.options["op"], array.dtype)
     call.result_shapes([array.shape])
     if collective.uneven and collective.splits:
@@ -75,9 +78,12 @@ allreduce = _calls.allreduce
 alltoall = _calls.alltoall
 alltoallv = _calls.alltoallv
 broadcast = _calls.broadcast
+exscan = _calls.exscan
 gather = _calls.gather
 gatherv = _calls.gatherv
 reduce = _calls.reduce
 reduce_scatter = _calls.reduce_scatter
+reduce_scatterv = _calls.reduce_scatterv
+scan = _calls.scan
 scatter = _calls.scatter
 scatterv = _calls.scatterv

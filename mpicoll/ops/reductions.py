@@ -7,13 +7,14 @@ import numpy as np
 
 from ..collectives import ALLREDUCE, REDUCE, Shape
 from ..communicator import Communicator
+from ..dtypes import ReductionName
 from ..errors import MismatchError, name_ranks
 from . import local
 from .attributes import ring
 from .declarations import Arguments, Gradient, GradientRule, as_collective, declare
 from .queueing import is_indirect, when_ready
 
-_REDUCE_TYPES = {0: "sum", 1: "prod", 2: "max", 3: "min"}
+_REDUCE_TYPES: dict[int, ReductionName] = {0: "sum", 1: "prod", 2: "max", 3: "min"}
 
 
 def _named(function: Callable[..., Any], name: str, summary: str) -> Callable[..., Any]:
@@ -22,7 +23,7 @@ def _named(function: Callable[..., Any], name: str, summary: str) -> Callable[..
     return function
 
 
-def _allreduce(op: str, gradient: GradientRule = None) -> Callable[..., Any]:
+def _allreduce(op: ReductionName, gradient: GradientRule = None) -> Callable[..., Any]:
     name = f"c_allreduce_{op}"
 
     def operator(
@@ -43,7 +44,9 @@ def _allreduce(op: str, gradient: GradientRule = None) -> Callable[..., Any]:
     return declare(as_collective(ALLREDUCE), gradient)(_named(operator, name, summary))
 
 
-def _allreduce_if(name: str, comm: Communicator, x: Any, op: str, cond: Any, out: Any) -> Any:
+def _allreduce_if(
+    name: str, comm: Communicator, x: Any, op: ReductionName, cond: Any, out: Any
+) -> Any:
     # A rank that skipped alone would pair its next allreduce with its peers' present one.
     try:
         flag = local.on_host(local.adopt(cond, "cond"))
@@ -62,7 +65,7 @@ def _allreduce_if(name: str, comm: Communicator, x: Any, op: str, cond: Any, out
     return local.copied(x, out)
 
 
-def _reduce(op: str, gradient: GradientRule = None) -> Callable[..., Any]:
+def _reduce(op: ReductionName, gradient: GradientRule = None) -> Callable[..., Any]:
     name = f"c_reduce_{op}"
 
     def operator(
@@ -100,7 +103,7 @@ c_reduce_min = _reduce("min")
 c_reduce_avg = _reduce("avg")
 
 
-def _reduction(reduce_type: Any) -> str:
+def _reduction(reduce_type: Any) -> ReductionName:
     try:
         return _REDUCE_TYPES[reduce_type]
     except (KeyError, TypeError):

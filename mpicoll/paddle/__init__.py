@@ -22,11 +22,14 @@ __all__ = [
     "alltoall",
     "alltoallv",
     "broadcast",
+    "exscan",
     "gather",
     "gatherv",
     "ops",
     "reduce",
     "reduce_scatter",
+    "reduce_scatterv",
+    "scan",
     "scatter",
     "scatterv",
 ]
@@ -44,9 +47,12 @@ allreduce = _calls.allreduce
 alltoall = _calls.alltoall
 alltoallv = _calls.alltoallv
 broadcast = _calls.broadcast
+exscan = _calls.exscan
 gather = _calls.gather
 gatherv = _calls.gatherv
 reduce = _calls.reduce
 reduce_scatter = _calls.reduce_scatter
+reduce_scatterv = _calls.reduce_scatterv
+scan = _calls.scan
 scatter = _calls.scatter
 scatterv = _calls.scatterv

@@ -14,13 +14,14 @@ import numpy as np
 import paddle
 from paddle.jit.dy2static.py_layer import StaticPyLayerContext
 
+from ..collectives import Shape
 from ..gradients.tape import AnyCall, Needs, agree, number_of, require_gradient
 from .eager import TAPE, EagerTape
 
-_Meta = tuple[Sequence[int], Any]
+_Meta = tuple[Shape, Any]
 """A value's shape and dtype."""
 _INPUTS, _OUTPUTS = "abcdefg", ("token", "first", "second")
-_TOKEN: _Meta = ([1], paddle.float64)
+_TOKEN: _Meta = ((1,), paddle.float64)
 
 _last_tokens: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _serials = itertools.count()
@@ -49,7 +50,7 @@ class _StaticTape(EagerTape):
         shapes = call.result_shapes(
             [tuple(v.shape) if _is_value(v) else np.shape(v) for v in inputs]
         )
-        metas = [(shape if call.has_result else [0], x.dtype) for shape in shapes]
+        metas = [(shape if call.has_result else (0,), x.dtype) for shape in shapes]
         if (token := _last_tokens.get(program)) is None:
             token = paddle.zeros(*_TOKEN)
         after, *results = _node(call, inputs, metas, token, is_tracked)

@@ -139,6 +139,15 @@ def test_the_ring_is_free_while_jax_runs_in_the_background(world):
         assert pending.tolist() == [world.size - 1, 0]
 
 
+def test_reductions_without_a_gradient(world):
+    def program(x):
+        return mj.exscan(x, "max"), mj.exscan(x, "prod"), mj.allreduce([x, 2 * x], np.hypot)[1]
+
+    xs, rank = np.arange(2.0, world.size + 2), world.rank
+    expected = xs[:rank].max(initial=0), xs[:rank].prod(), 2 * np.linalg.norm(xs)
+    assert_close(np.stack(jax.jit(program)(xs[rank])), np.array(expected))
+
+
 def test_other_rings(world):
     for _ in range(2):
         with world.split(world.rank % 2) as ring:

@@ -135,7 +135,7 @@ def test_ranks_that_need_no_gradient_join_the_backward_pass(world):
     assert x.grad is None if world.rank else x.grad.astype("int32").tolist() == [world.size] * 2
 
 
-@pytest.mark.parametrize("mode", ["eager", "to_static"])
+@in_each_mode
 def test_errors_reach_the_caller(world, mode, capfd):
     def total(x):
         return mp.allreduce(x)

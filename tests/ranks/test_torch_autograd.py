@@ -111,6 +111,19 @@ EVEN = {
         lambda xs, rank: block(xs[-1], xs, rank, 1),
     ),
     "alltoall": (lambda x, last: mt.alltoall(x), exchanged),
+    "scan": (lambda x, last: mt.collectives.scan(x), lambda xs, rank: sum(xs[: rank + 1])),
+    "exscan": (
+        lambda x, last: mt.collectives.exscan(x, "avg"),
+        lambda xs, rank: mean(xs[:rank]) if rank else xs[0].flatten()[:0],
+    ),
+    "reduce_scatterv": (
+        lambda x, last: mt.collectives.reduce_scatterv(x[:, 1:], axis=1),
+        lambda xs, rank: block(sum(xs)[:, 1:], xs, rank, 1),
+    ),
+    "transpose": (
+        lambda x, last: mt.alltoall(x, split_axis=-1),
+        lambda xs, rank: block(torch.cat(xs), xs, rank, 1),
+    ),
     "reduce, then broadcast": (lambda x, last: mt.broadcast(mt.reduce(x)), everywhere(sum)),
     "c_allreduce": (lambda x, last: mt.ops.c_allreduce(x, 0), everywhere(sum)),
     "c_allreduce_sum": (lambda x, last: mt.ops.c_allreduce_sum(x), everywhere(sum)),
@@ -125,6 +138,14 @@ EVEN = {
     "ops.alltoall": (lambda x, last: mt.ops.alltoall(x), exchanged),
 }
 UNEVEN = {
+    "uneven transpose": (
+        lambda x, last: mt.alltoallv(x.T, concat_axis=-1),
+        lambda xs, rank: block(torch.cat(xs).T, xs, rank),
+    ),
+    "uneven columns": (
+        lambda x, last: mt.gatherv(x.T, root=last, axis=1),
+        on_last(lambda xs: torch.cat(xs).T),
+    ),
     "allgatherv": (lambda x, last: mt.allgatherv(x), everywhere(torch.cat)),
     "gatherv": (lambda x, last: mt.gatherv(x, root=last), on_last(torch.cat)),
     "scatterv": (
