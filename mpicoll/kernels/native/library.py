@@ -60,7 +60,8 @@ class Library:
         self._linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         self._linked = builder.export_symbol(every_kernel()[0].symbol).link(self._linker, "mpicoll")
-        self._symbols: dict[str, Any] = {}
+        self._symbols: dict[str, int] = {}
+        self._found: list[Any] = []
         self._methods: dict[str, _MethodDefinition] = {}
         # Functions made from it may be called, and are freed, while the interpreter shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -79,8 +80,10 @@ class Library:
 
     def _address(self, symbol: str) -> int:
         if symbol not in self._symbols:
-            self._symbols.setdefault(symbol, self._linker.lookup("mpicoll", symbol))
-        return int(self._symbols[symbol][symbol])
+            # Dropping any result of a look-up, as the loser of a race would, unloads all the code.
+            self._found.append(found := self._linker.lookup("mpicoll", symbol))
+            self._symbols[symbol] = found[symbol]
+        return self._symbols[symbol]
 
 
 @cache
