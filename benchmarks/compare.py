@@ -67,6 +67,10 @@ ROWS = {
     "uneven": Row(
         "uneven gathers and scatters, and sendrecv", "allgatherv,gatherv,scatterv,sendrecv"
     ),
+    "scans": Row("scans, reduce_scatterv and minloc", "scan,exscan,reduce_scatterv,minloc"),
+    "exact": Row(
+        "float64 exact sums, against ordinary ones", "exact_sum,exact_dot", options="-d float64"
+    ),
     "shared": Row(
         "allreduce in place on `comm.empty` arrays, from 256 KiB",
         options="--shared",

@@ -75,6 +75,13 @@ CHANGING = [
         "comm.reduce_scatter(whole[: n * ranks], out=out[:n])",
         "mpi.Reduce_scatter_block(whole[: n * ranks], out[:n])",
     ),
+    new_length("scan", "comm.scan(x[:n], out=out[:n])", "mpi.Scan(x[:n], out[:n])"),
+    new_length("exscan", "comm.exscan(x[:n], out=out[:n])", "mpi.Exscan(x[:n], out[:n])"),
+    new_length(
+        "reduce_scatterv",
+        "comm.reduce_scatterv(whole[: n * ranks], [n] * ranks, out=out[:n])",
+        "mpi.Reduce_scatter(whole[: n * ranks], out[:n], [n] * ranks)",
+    ),
     new_length(
         "broadcast",
         "comm.broadcast(y := out[:n], root=root, out=y)",
@@ -229,6 +236,12 @@ OBJECTS = [
         "comm.scatter_object([text[:n]] * ranks, root=root)",
         "mpi.scatter([text[:n]] * ranks, root)",
     ),
+    new_length(
+        "alltoall_object",
+        "comm.alltoall_object([text[:n]] * ranks)",
+        "mpi.alltoall([text[:n]] * ranks)",
+    ),
+    Pattern("allreduce_object of a list", "comm.allreduce_object([n])", "mpi.allreduce([n])"),
     Pattern(
         "broadcast_object of a dict with an array",
         "comm.broadcast_object({'step': n, 'x': x}, root=root)",
@@ -241,6 +254,26 @@ ARGUMENTS = [
     Pattern("allreduce of an int", "comm.allreduce(n)", "mpi.allreduce(n)"),
     Pattern("max of a float", "comm.allreduce(n / 3, 'max')", "mpi.allreduce(n / 3, MAX)"),
     Pattern("allreduce of a NumPy scalar", "comm.allreduce(x[0])", "mpi.allreduce(x[0])"),
+    Pattern("exscan of an int", "comm.exscan(n)", "mpi.exscan(n)"),
+    Pattern("minloc of a float", "comm.minloc(n / 3)", "mpi.allreduce((n / 3, rank), MPI.MINLOC)"),
+    Pattern(
+        "allreduce with MPI.MAX",
+        "comm.allreduce(x, MAX, out=out)",
+        "mpi.Allreduce(x, out, MAX)",
+        (8,),
+    ),
+    Pattern(
+        "allreduce with np.hypot",
+        "comm.allreduce(x, np.hypot, out=out)",
+        "mpi.Allreduce(x, out, hypot)",
+        (8, 256 * K),
+    ),
+    Pattern(
+        "alltoall of 64 x 64 from rows to columns",
+        "comm.alltoall(grid, split_axis=1, concat_axis=0)",
+        "blocks = grid.reshape(64, ranks, -1).swapaxes(0, 1).copy()\n"
+        "mpi.Alltoall(blocks, empty((64 * ranks, 64 // ranks), f4))",
+    ),
     Pattern("allgather of an int", "comm.allgather(n)", "mpi.allgather(n)"),
     Pattern(
         "allreduce with a computed op",

@@ -11,6 +11,7 @@ has figures of mpicoll alone. The statements are in pattern_list.py.
 import json
 import resource
 import time
+from functools import cache
 from statistics import geometric_mean
 
 import click
@@ -31,6 +32,15 @@ LOOPBACK_HOSTS = ("-launcher", "fork", "-hosts", "127.0.0.1:1,127.0.0.2:1")
 RINGS_WEIGHED = 16
 
 
+@cache
+def hypot_for_mpi():
+    def hypot(first, second, datatype):
+        result = np.frombuffer(second, np.float32)
+        np.hypot(np.frombuffer(first, np.float32), result, out=result)
+
+    return runtime.load_mpi().Op.Create(hypot, commute=True)
+
+
 def names_for(comm, nbytes):
     """All that a statement may use."""
     MPI, rank, ranks, f4 = runtime.load_mpi(), comm.rank, comm.size, np.dtype(np.float32)
@@ -46,7 +56,7 @@ def names_for(comm, nbytes):
         **{"x": x, "out": out, "outs": outs, "whole": np.ones(count * ranks, f4)},
         **{"odd": odd, "odd_out": odd_out, "grid": np.ones((64, 64), f4), "text": "a" * LONGEST},
         **{"length": np.zeros(1, int), "counts": np.zeros(ranks, int), "stamp": np.zeros(1)},
-        **{"everyone": np.arange(ranks), "f4": f4, "sleep": time.sleep},
+        **{"everyone": np.arange(ranks), "f4": f4, "hypot": hypot_for_mpi(), "sleep": time.sleep},
         **{"np": np, "empty": np.empty, "concatenate": np.concatenate},
     }
 

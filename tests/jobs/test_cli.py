@@ -208,7 +208,8 @@ def test_bench_fails_on_wrong_values(run_ranks):
 def test_check_and_info_cover_a_device_backend(run_ranks):
     env = standins.environment("mlu")
     report = report_of(run_ranks(2, "-m", "mpicoll", "check", "--require=mlu", "--json", env=env))
-    assert {each["op"] for each in report["results"] if each["backend"] == "mlu"} == set(OPS)
+    rows = {each["op"] for each in report["results"] if each["backend"] == "mlu"}
+    assert rows == {*OPS, "same bits"}
     backends = report_of(run_ranks(1, "-m", "mpicoll", "info", "--json", env=env))["backends"]
     assert [bool(each["devices"]) for each in backends if each["name"] == "mlu"] == [True]
 
@@ -228,5 +229,8 @@ def test_gloo_gets_the_expected_values():
     words = ["all", "-n3", "-s3K", "-mall", "--vs=gloo", "--repeats=1", "--iters=1", "-w0"]
     rows = report_of(mpicoll("bench", *words, "--json", timeout=240))["results"]
     lacking = {row["op"] for row in rows if "gloo" not in row["libraries"]}
-    assert lacking == {"allgatherv", "gatherv", "scatterv"}
+    assert lacking == {
+        *("allgatherv", "gatherv", "scatterv", "reduce_scatterv", "scan", "exscan"),
+        *("minloc", "maxloc", "exact_sum", "exact_dot"),
+    }
     assert {row["libraries"].get("gloo", {"wrong": 0})["wrong"] for row in rows} == {0}

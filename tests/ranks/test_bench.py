@@ -5,16 +5,26 @@ import time
 import numpy as np
 import pytest
 
-from mpicoll.commands.bench import calls
+from mpicoll.commands.bench import calls, composites
 from mpicoll.commands.bench.calls import REWRITE_FROM, CheckedCall
 from mpicoll.commands.bench.measuring import OURS, Measurement, race_checked
-from mpicoll.commands.bench.workload import IN_PLACE, MODES, OPS, Problem, Workload
+from mpicoll.commands.bench.workload import (
+    COMPOSITES,
+    EXACT_DOT,
+    EXACT_SUM,
+    IN_PLACE,
+    MODES,
+    OPS,
+    Problem,
+    Workload,
+)
 from mpicoll.commands.timing import Contender, Schedule, Timing, race
 from mpicoll.dtypes import REDUCIBLE, REDUCTIONS
 
 pytestmark = pytest.mark.ranks(1, 2, 3)
 
 FLOAT32 = np.dtype(np.float32)
+NAMES_OF_COMPOSITES = [op.name for op in COMPOSITES]
 
 
 def case_of(name, ranks, size=40_004, **options):
@@ -34,7 +44,7 @@ def test_both_libraries_get_the_expected_values_in_every_mode(world, name):
             assert call.try_once(world.size - 1) == 0, call.timing.statement
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name not in ("barrier", "roundtrip")])
+@pytest.mark.parametrize("name", sorted({*OPS} - {"barrier", "roundtrip", *NAMES_OF_COMPOSITES}))
 def test_a_call_that_does_nothing_is_all_wrong(world, name):
     workload = Workload(case_of(name, world.size), world.rank)
     assert on_arrays(workload, "pass").try_once(world.rank) == workload.y.size > 0
@@ -56,6 +66,37 @@ def test_every_dtype_and_reduction_is_verified(world):
                 call = calls.ours(comm, case)
                 assert call.try_once(0) == 0, case
                 assert on_arrays(call.workload, "y[...] = x").try_once(0) > 0, case
+
+
+@pytest.mark.parametrize("op", COMPOSITES, ids=NAMES_OF_COMPOSITES)
+def test_composites_are_verified_in_each_dtype(world, op):
+    damages = ["y = np.nextafter(y.real, y.real * 2)"]
+    if op not in (EXACT_SUM, EXACT_DOT):
+        damages = ["y[1][-1] += 1", "y[0].view('u1')[0] ^= 1"]
+    for dtype in COMPOSITES[op]:
+        workload = Workload(
+            Problem(op, dtype, None, 13_000 * dtype.itemsize, world.size), world.rank
+        )
+        statement, names, judge = composites.ours(world, workload)
+        with np.errstate(all="ignore"):
+            assert CheckedCall(workload, statement, names, judge).try_once(0) == 0, dtype
+        for damage in damages * (dtype.itemsize > 2):
+            spoilt = CheckedCall(workload, f"{statement}; {damage}", names | {"np": np}, judge)
+            assert spoilt.try_once(0) == 1, (dtype, damage)
+
+
+@pytest.mark.parametrize("op", [EXACT_SUM, EXACT_DOT], ids=["sum", "dot"])
+def test_an_exact_sum_is_timed_beside_an_ordinary_one_of_the_same_terms(world, op):
+    case = Problem(op, np.dtype(np.float64), None, 80_000, world.size)
+    (workload := Workload(case, world.rank)).reset()
+    both = calls.ours(world, case, workload), calls.with_mpi4py(workload)
+    exact, (ordinary,) = (call.run([0])[1] for call in both)
+    assert ordinary == pytest.approx(exact, rel=1e-10)
+
+
+def test_the_mean_of_a_scan_is_over_its_own_ranks(world):
+    workload = Workload(Problem(OPS["scan"], FLOAT32, "avg", 400, world.size), world.rank)
+    assert calls.with_mpi4py(workload).try_once(0) == 0
 
 
 def test_shared_arrays_come_from_the_ring(world):

@@ -7,6 +7,14 @@ import pytest
 from mpicoll.commands.stress import episodes
 
 
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("episode", episodes.EPISODES, ids=lambda episode: episode.__name__)
+def test_each_episode_finds_what_it_expects(comm, episode):
+    for step in 0, 1, 77, 2998:
+        found, expected = episode(comm, step)
+        assert found == expected
+
+
 @pytest.mark.ranks(3)
 def test_a_quick_ranks_next_episode_is_not_taken_for_this_one(comm):
     # Rank 1 is in the second episode before rank 2, whom rank 0 waits for, is done with the first.

@@ -10,18 +10,30 @@ from ...arrays.memory import HOST
 from ...collectives import BARRIER, BROADCAST
 from ...communicator import Communicator
 from ..timing import Contender
-from .workload import IN_PLACE, MANY, NO_OUT, ROUNDTRIP, SENDRECV, STRIDED, Problem, Workload
+from . import composites
+from .workload import (
+    COMPOSITES,
+    IN_PLACE,
+    MANY,
+    NO_OUT,
+    ROUNDTRIP,
+    SENDRECV,
+    STRIDED,
+    Problem,
+    Workload,
+)
 
 REWRITE_FROM = 64 << 10
 """From this size, the input is rewritten before each call, and each call is timed alone."""
 _MPI_NAMES = {"reduce_scatter": "Reduce_scatter_block", "reduce_scatterv": "Reduce_scatter"}
+_MPI_NAMES["broadcast"] = "Bcast"
 
 
 class CheckedCall(Contender):
     """A `statement` on `workload`, which may also use `root` and the ranks' numbers.
 
-    `read` turns `y` into an array of the workload's memory, or a list of them. `refusals` are what
-    the library raises, on all ranks alike, for a call that it lacks.
+    `judge(y, root)` counts wrong elements, by default as the workload does. `refusals` are what the
+    library raises, on all ranks alike, for a call that it lacks.
     """
 
     def __init__(
@@ -29,10 +41,11 @@ class CheckedCall(Contender):
         workload: Workload,
         statement: str,
         names: dict[str, Any],
-        read: Callable[[Any], Any] = lambda y: y,
+        judge: Callable[[Any, int], int] | None = None,
         refusals: tuple[type[Exception], ...] = (),
     ) -> None:
-        self.workload, self._read, self.refusals = workload, read, refusals
+        self.workload, self.refusals = workload, refusals
+        self._judge = judge or workload.count_wrong
         case, rank, ranks = workload.case, workload.rank, workload.case.ranks
         known = {"rank": rank, "ranks": ranks, "peer": rank ^ 1, "memory": workload.memory}
         rotating = case.op.rooted and case.root is None
@@ -49,8 +62,7 @@ class CheckedCall(Contender):
         """Make one call from a fresh start, and count this rank's wrong elements."""
         self.workload.reset()
         _, result = self.run([root])
-        checked = verify and self.workload.case.count
-        return self.workload.count_wrong(self._read(result), root) if checked else 0
+        return self._judge(result, root) if verify and self.workload.case.count else 0
 
 
 def roundtrip(workload: Workload, send: str, receive: str, send_back: str) -> str:
@@ -65,6 +77,8 @@ def ours(comm: Communicator, case: Problem, plain: Workload | None = None) -> Ch
     op, memory = case.op, comm.memory()
     if memory is not HOST or case.shared or plain is None:
         plain = Workload(case, comm.rank, memory, comm.empty if case.shared else np.empty)
+    if op in COMPOSITES:
+        return CheckedCall(plain, *composites.ours(comm, plain))
     names = {"comm": comm, "x": plain.x, "y": plain.y, "op": case.reduction}
     if op is MANY:
         names["x"] = plain.pieces(plain.x)
@@ -96,8 +110,11 @@ def with_mpi4py(workload: Workload) -> CheckedCall | None:
     are known beforehand; and packing a strided input reuses one buffer.
     """
     MPI, case = runtime.load_mpi(), workload.case
+    if case.op in COMPOSITES:
+        parts = composites.with_mpi4py(workload)
+        return parts and CheckedCall(workload, *parts, refusals=(MPI.Exception,))
     method = _MPI_NAMES.get(case.op.name, case.op.name.capitalize())
-    is_known = hasattr(MPI.COMM_WORLD, method) or case.op in (BROADCAST, MANY, ROUNDTRIP)
+    is_known = hasattr(MPI.COMM_WORLD, method) or case.op in (MANY, ROUNDTRIP)
     if not is_known or (case.reduction and case.dtype == dtypes.BFLOAT16):
         return None
     reduction = "sum" if case.reduction in (None, "avg") else str(case.reduction)
@@ -107,7 +124,9 @@ def with_mpi4py(workload: Workload) -> CheckedCall | None:
     names = {"mpi": MPI.COMM_WORLD, "IN_PLACE": MPI.IN_PLACE, "op": getattr(MPI, reduction.upper())}
     names |= {"datatype": datatype, "dtype": case.dtype, "empty": np.empty}
     lines = _mpi_many(workload, names) if case.op is MANY else _mpi_single(workload, names, method)
-    return CheckedCall(workload, "\n".join(lines), names, refusals=(MPI.Exception,))
+    # MPI leaves the result undefined on a rank that gets nobody's input.
+    judge = (lambda y, root: 0) if case.op.prefix == workload.rank == 0 else None
+    return CheckedCall(workload, "\n".join(lines), names, judge, (MPI.Exception,))
 
 
 def _mpi_single(workload: Workload, names: dict[str, Any], method: str) -> list[str]:
@@ -143,11 +162,12 @@ def _mpi_single(workload: Workload, names: dict[str, Any], method: str) -> list[
         special[SENDRECV] = "mpi.Sendrecv_replace(ybuf, after, 0, before)"
         special[BROADCAST] = "mpi.Bcast(ybuf, root)"
     allocate = "ybuf = [y := empty(length, dtype), received, datatype]"
+    averaged = len(op.sources(workload.rank, case.ranks, workload.rank)) or 1
     return [
         *[on_root * op.from_root + "x[...] = strided"] * (case.mode == STRIDED),
         *[on_root * op.to_root + allocate] * (case.mode == NO_OUT),
         special.get(op, f"mpi.{method}({buffers}{rest})"),
-        *[on_root * op.to_root + "y /= ranks"] * (case.reduction == "avg"),
+        *[on_root * op.to_root + f"y /= {averaged}"] * (case.reduction == "avg"),
     ]
 
 

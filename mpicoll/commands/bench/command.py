@@ -25,7 +25,7 @@ from ..commandline import ExitStatus, Names, Positive, Sizes, format_size, list_
 from ..timing import Schedule
 from . import report
 from .measuring import COPIES, PEERS, Measurement, measure, start_peer
-from .workload import IN_PLACE, MODES, OPS, OUT_OF_PLACE, ROUNDTRIP, Problem
+from .workload import COMPOSITES, IN_PLACE, MODES, OPS, OUT_OF_PLACE, ROUNDTRIP, Problem
 
 _FIRST_SIZE, _LAST_SIZE = 8, 64 << 20
 _MOST_SIZES = 1000
@@ -75,7 +75,7 @@ def command(
 ) -> ExitStatus:
     """Time collectives and verify their values.
 
-    OPS are allreduce (the default), any other collective, allreduce_many, sendrecv, roundtrip, or
+    OPS are allreduce (the default), any other collective, sendrecv, roundtrip, or
     all. Lists take commas or `all`, and sizes take K, M and G.
     A ratio is a peer's time over mpicoll's.
     """
@@ -127,6 +127,8 @@ def _select(comm: Communicator, asked: dict[str, Any]) -> list[list[Problem]]:
         first = Problem(op, np.dtype(dtype), reduction if op.reduces else None, 0, comm.size)
         if op.reduces and first.dtype not in dtypes.REDUCTIONS[reduction]:
             left_out[f"{reduction} is not defined for {dtype}"] = {name, dtype, reduction}
+        elif first.dtype not in COMPOSITES.get(op, [first.dtype]):
+            left_out[f"{name} is not defined for {dtype}"] = {name, dtype}
         elif op is ROUNDTRIP and comm.size == 1:
             left_out["roundtrip needs 2 ranks"] = {name}
         else:

@@ -87,11 +87,11 @@ class Gloo:
         else:
             lines.append(_CALLS[op.name])
 
-        def read(result: Any) -> np.ndarray:
-            return np.asarray(result.view(self._torch.uint8).numpy().view(case.dtype))
+        def judge(y: Any, root: int) -> int:
+            return workload.count_wrong(y.view(self._torch.uint8).numpy().view(case.dtype), root)
 
         refusals = RuntimeError, ValueError, TypeError
-        return CheckedCall(workload, "\n".join(lines), names, read, refusals)
+        return CheckedCall(workload, "\n".join(lines), names, judge, refusals)
 
     def _tensor(self, array: np.ndarray) -> Any:
         if array.dtype == dtypes.BFLOAT16:

@@ -15,18 +15,23 @@ import numpy as np
 from ...arrays.memory import HOST, Memory
 from ...collectives import ALLREDUCE, BARRIER, COLLECTIVES, Collective
 from ...conformance import inputs, oracle
-from ...dtypes import DType
+from ...dtypes import COMPLEXES, FLOATS, REDUCTIONS, DType
 
 SENDRECV = Collective("sendrecv", None, lambda n: 1.0)
 """Each rank sends to the next, round the ring."""
 ROUNDTRIP = Collective("roundtrip", None, lambda n: 2.0)
 """Each even rank sends to the next, which sends the array back."""
 MANY = Collective("allreduce_many", None, ALLREDUCE.bus_factor, reduces=True)
-OPS: dict[str, Collective] = COLLECTIVES | {op.name: op for op in (MANY, SENDRECV, ROUNDTRIP)}
+LOCATING = {Collective(f"{op}loc", None, ALLREDUCE.bus_factor): op for op in ("min", "max")}
+EXACT_SUM, EXACT_DOT = (Collective(name, None, lambda n: 0) for name in ("exact_sum", "exact_dot"))
+COMPOSITES = {op: REDUCTIONS["min"] for op in LOCATING}
+COMPOSITES |= dict.fromkeys([EXACT_SUM, EXACT_DOT], (*FLOATS, *COMPLEXES))
+"""The calls of composites.py, with the dtypes that they take."""
+OPS = COLLECTIVES | {op.name: op for op in (MANY, *COMPOSITES, SENDRECV, ROUNDTRIP)}
 
 OUT_OF_PLACE, IN_PLACE, NO_OUT, STRIDED = MODES = ("out-of-place", "in-place", "no-out", "strided")
 MANY_ARRAYS = 200
-_PERIOD = 4093
+PERIOD = 4093
 """A prime, so that a block which lands in the wrong place does not match."""
 _POISON = 0xA5
 
@@ -87,7 +92,7 @@ class Workload:
     ) -> None:
         self.case, self.rank, self.memory = case, rank, memory
         self.x, self.y = _lay_out(case, rank, empty if memory is HOST else memory.empty)
-        self._pattern = _pattern(case.dtype, case.reduction, rank, case.ranks)
+        self._period = pattern(case.dtype, case.reduction, rank, case.ranks)
         if memory is not HOST:
             (twin := Workload(case, rank)).reset()
             self._fresh_x, self._spoilt_y = memory.from_host(twin.x), memory.from_host(twin.y)
@@ -96,7 +101,7 @@ class Workload:
         """Write the input afresh, as a program would have just before the call."""
         if self.memory is HOST:
             for part in _periods(self.x):
-                part[...] = self._pattern[: part.shape[-1]]
+                part[...] = self._period[: part.shape[-1]]
         else:
             self.memory.copy(self.x, self._fresh_x)
             self.memory.synchronize()
@@ -124,11 +129,8 @@ class Workload:
             result = self.memory.to_host(result)
         if result is None or (result.shape, result.dtype) != (self.y.shape, self.case.dtype):
             return max(self.y.size, 1)
-        return sum(
-            _count_unequal(part, expected[: part.shape[-1]], self.case.reduction == "avg")
-            for place, expected in blocks
-            for part in _periods(result[place])
-        )
+        rounded = self.case.reduction == "avg"
+        return sum(count_unequal(result[place], period, rounded) for place, period in blocks)
 
     def _expected(self, root: int) -> Iterator[tuple[slice, np.ndarray]]:
         """Each block of this rank's result, with one period of its values."""
@@ -138,15 +140,15 @@ class Workload:
             return
         sender = {SENDRECV: (rank - 1) % case.ranks, ROUNDTRIP: rank & ~1}.get(op, root)
         for source in range(case.ranks) if op.joins else [sender]:
-            pattern = _pattern(case.dtype, case.reduction, source, case.ranks)
+            period = pattern(case.dtype, case.reduction, source, case.ranks)
             if case.reduction:
                 name = ALLREDUCE.name if op.splits or op is MANY else op.name
-                pattern = _results(name, case.dtype, case.reduction, case.ranks, root)[rank]
-            if pattern is not None:
+                period = _results(name, case.dtype, case.reduction, case.ranks, root)[rank]
+            if period is not None:
                 start = case.block(source, rank).start if op.splits else 0
                 yield (
                     case.block(rank, source) if op.joins else slice(None),
-                    np.roll(pattern, -start),
+                    np.roll(period, -start),
                 )
 
 
@@ -163,34 +165,38 @@ def _lay_out(case: Problem, rank: int, empty: Callable[..., Any]) -> tuple[Any, 
 
 
 def _periods(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    whole = len(array) // _PERIOD * _PERIOD
-    return array[:whole].reshape(-1, _PERIOD), array[whole:]
+    whole = len(array) // PERIOD * PERIOD
+    return array[:whole].reshape(-1, PERIOD), array[whole:]
 
 
-def _count_unequal(found: np.ndarray, expected: np.ndarray, rounded: bool) -> int:
-    bits = f"u{found.itemsize}" if found.itemsize <= 8 else found.dtype
-    wrong = int(np.count_nonzero(found.view(bits) != expected.view(bits)))
-    if wrong and rounded:
-        # Other libraries multiply by 1/n, or divide before they add.
-        slack = 8 * float(ml_dtypes.finfo(found.dtype).eps)
-        close = np.isclose(found.astype(complex), expected.astype(complex), rtol=slack, atol=0)
-        return int(np.count_nonzero(~close))
+def count_unequal(found: np.ndarray, period: np.ndarray, rounded: bool = False) -> int:
+    """How many elements of `found` do not repeat `period`, bit for bit unless it is `rounded`."""
+    bits, wrong = f"u{found.itemsize}" if found.itemsize <= 8 else found.dtype, 0
+    for part in _periods(found):
+        expected = period[: part.shape[-1]]
+        differ = part.view(bits) != expected.view(bits)
+        if rounded and differ.any():
+            # Other libraries multiply by 1/n, or divide before they add.
+            slack = 8 * float(ml_dtypes.finfo(found.dtype).eps)
+            differ = ~np.isclose(part.astype(complex), expected.astype(complex), rtol=slack, atol=0)
+        wrong += int(np.count_nonzero(differ))
     return wrong
 
 
 @lru_cache(maxsize=1024)
-def _pattern(dtype: DType, reduction: str | None, rank: int, ranks: int) -> np.ndarray:
+def pattern(dtype: DType, reduction: str | None, rank: int, ranks: int) -> np.ndarray:
+    """One period of the input of `rank`."""
     if dtype.kind == "b" or reduction not in ("sum", "avg", "prod"):
-        return inputs.values((_PERIOD,), dtype, rank, edges=False)
+        return inputs.values((PERIOD,), dtype, rank, edges=False)
     # Few and small enough to be exact in any order, even in int8 and bfloat16: so every library
     # can be held to the same result.
     terms, largest, neutral = (4, 3, 1) if reduction == "prod" else (8, 15, 0)
-    values = np.random.default_rng(rank).integers(1, largest + 1, _PERIOD)
-    return np.where((np.arange(_PERIOD) + rank) % ranks < terms, values, neutral).astype(dtype)
+    values = np.random.default_rng(rank).integers(1, largest + 1, PERIOD)
+    return np.where((np.arange(PERIOD) + rank) % ranks < terms, values, neutral).astype(dtype)
 
 
 @lru_cache(maxsize=16)
 def _results(name: str, dtype: DType, reduction: str, ranks: int, root: int) -> list[Any]:
     """A period of each rank's result, by the collective's own record."""
-    everyone = [_pattern(dtype, reduction, rank, ranks) for rank in range(ranks)]
+    everyone = [pattern(dtype, reduction, rank, ranks) for rank in range(ranks)]
     return oracle.results(name, everyone, op=reduction, root=root)

@@ -11,7 +11,7 @@ from ...communicator import Communicator
 from ...conformance import inputs, oracle
 from ...dtypes import BFLOAT16
 from ..bench import calls
-from ..bench.workload import OPS, Problem
+from ..bench.workload import COMPOSITES, OPS, ROUNDTRIP, Problem
 
 SAME_BITS = "same bits"
 """The row for sums whose rounding depends on their order."""
@@ -40,7 +40,8 @@ def check_backend(world: Communicator, comm: Communicator, name: str) -> Iterato
         return Outcome(row, name, comm.explain(call, sample).path, ranks)
 
     for op in OPS.values():
-        call = "send" if op.name == "roundtrip" else op.name
+        # A composite call is made of allreduces.
+        call = {ROUNDTRIP: "send", **dict.fromkeys(COMPOSITES, ALLREDUCE.name)}.get(op, op.name)
         if op is BARRIER:
             yield outcome(op.name, call, _leaves_early(world, comm))
         else:

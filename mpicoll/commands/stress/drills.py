@@ -99,7 +99,7 @@ class Drill:
         shapes = [shape_of(rank) for rank in range(self.comm.size)]
         stride = 2 if self.case.layout == "strided" else 1
         # All ranks must ask comm.empty for the same length.
-        longest = stride * max(prod(shape) for shape in shapes if shape is not None)
+        longest = stride * max((prod(shape) for shape in shapes if shape is not None), default=0)
         allocate = self.comm.empty if self.case.memory == "shared" else np.zeros
         storage = allocate(longest, self._blocking.dtype)
         shape = shapes[self.comm.rank]

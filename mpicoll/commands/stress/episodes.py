@@ -1,11 +1,15 @@
 """The rarer things that a program does. Each returns what it found and what it expected."""
 
+import math
 from collections.abc import Callable
+from functools import reduce
+from random import Random
 from typing import Any
 
 import numpy as np
 
 from ...communicator import Communicator
+from ...conformance import inputs
 from ...dispatch.work import wait_any
 from ...errors import MismatchError, PeerError
 from ...transport.mailbox import ANY
@@ -35,6 +39,51 @@ def gather_and_scatter_object(comm: Communicator, step: int) -> Outcome:
     gathered = comm.gather_object(_note(comm.rank, step), root=root)
     found = comm.scatter_object(gathered and gathered[::-1], root=root)
     return found, _note(comm.size - 1 - comm.rank, step)
+
+
+def alltoall_and_allreduce_object(comm: Communicator, step: int) -> Outcome:
+    ranks = range(comm.size)
+    notes = comm.alltoall_object([_note(comm.rank, step + rank) for rank in ranks])
+    expected = [_note(rank, step + comm.rank) for rank in ranks]
+    return (notes, comm.allreduce_object([comm.rank])), (expected, list(ranks))
+
+
+def _table(comm: Communicator, step: int) -> np.ndarray:
+    """A row for each rank, of few distinct values."""
+    random = np.random.default_rng(step)
+    return random.integers(-4, 5, (comm.size, int(5000 ** random.random()))).astype(np.float32)
+
+
+def minloc_and_maxloc(comm: Communicator, step: int) -> Outcome:
+    table = _table(comm, step)
+    work = comm.maxloc(table[comm.rank], async_op=True)
+    found = *comm.minloc(table[comm.rank]), *work.wait()
+    expected = table.min(0), table.argmin(0), table.max(0), table.argmax(0)
+    return [each.tolist() for each in found], [each.tolist() for each in expected]
+
+
+def exact_sum_and_dot(comm: Communicator, step: int) -> Outcome:
+    x = inputs.values((step % 3000,), np.float64, 0, step, edges=False) ** 9
+    own = np.array_split(x, comm.size)[comm.rank]
+    work = comm.exact_dot(own, own, async_op=True)
+    return (comm.exact_sum(own), work.wait()), (math.fsum(x), math.fsum(x * x))
+
+
+def function_as_reduction(comm: Communicator, step: int) -> Outcome:
+    """The last value that is not 0, which is associative but does not commute."""
+    table = _table(comm, step)
+
+    def last(left: Any, right: Any) -> Any:
+        return np.where(right, right, left)
+
+    return comm.scan(table[comm.rank], last).tolist(), reduce(last, table[: comm.rank + 1]).tolist()
+
+
+def transposition(comm: Communicator, step: int) -> Outcome:
+    shape, (split, concat) = (step % 7, step % 11, step % 53), Random(step).sample(range(3), 2)
+    whole = inputs.values(shape, np.int32, 0, step)
+    x, expected = (np.array_split(whole, comm.size, axis)[comm.rank] for axis in (concat, split))
+    return comm.alltoallv(x, split_axis=split, concat_axis=concat).tolist(), expected.tolist()
 
 
 def tags_out_of_order(comm: Communicator, step: int) -> Outcome:
@@ -74,6 +123,11 @@ EPISODES: tuple[Callable[[Communicator, int], Outcome], ...] = (
     broadcast_object,
     allgather_object,
     gather_and_scatter_object,
+    alltoall_and_allreduce_object,
+    minloc_and_maxloc,
+    exact_sum_and_dot,
+    function_as_reduction,
+    transposition,
     tags_out_of_order,
     first_come_first_served,
     disagreement,
