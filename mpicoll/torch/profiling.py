@@ -4,7 +4,6 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch.autograd import profiler
 
 _UNKNOWN = SimpleNamespace(_is_profiler_enabled=False)
@@ -12,11 +11,7 @@ state: Any = profiler if hasattr(profiler, "_is_profiler_enabled") else _UNKNOWN
 """Has `_is_profiler_enabled`. An event costs more than a small call even when nothing records."""
 
 
-def recorded(name: str, call: Callable[[], Any]) -> Any:
-    """Make `call` as an event. If it returns a Work, the event lasts until that is done."""
-    with profiler.record_function(f"mpicoll:{name}") as event:
-        work = call()
-        if work is not None and hasattr(event, "_call_end_callbacks_on_future"):
-            event._call_end_callbacks_on_future(ended := torch.futures.Future[None]())
-            work.add_done_callback(lambda _: ended.set_result(None))
-    return work
+def recorded(name: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Make `call` as an event. One that another thread ended could crash a profiler that stops."""
+    with profiler.record_function(f"mpicoll:{name}"):
+        return call(*arguments, **options)

@@ -26,7 +26,9 @@ _SEPARATELY_FROM_BYTES = 64 << 10
 """From this size on, a call for each tensor of a list costs less than copying them into one."""
 _NAMES = {"PRODUCT": "prod"} | {name.upper(): name for name in dtypes.REDUCTIONS if name != "prod"}
 
-REDUCTIONS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, k))): v for k, v in _NAMES.items()}
+REDUCTIONS: dict[int, Any] = {
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, k))): v for k, v in _NAMES.items()
+}
 """By the hash of a ReduceOp, which is the quickest way to its kind."""
 
 
@@ -280,7 +282,7 @@ def _fill(out: np.ndarray, flat: np.ndarray) -> None:
     out[...] = flat.reshape(out.shape)
 
 
-def _share_out(flat: np.ndarray, outs: list[np.ndarray]) -> None:
+def _share_out(flat: Any, outs: list[np.ndarray]) -> None:
     start = 0
     for out in outs:
         _fill(out, flat[start : start + out.size])

@@ -171,13 +171,7 @@ def test_calls_appear_in_the_profiler(world):
     x, y, after = torch.ones(world.size), torch.ones(world.size), (world.rank + 1) % world.size
     with torch.profiler.profile() as profile:
         dist.all_reduce(x)
-        if world.rank:
-            world.barrier()
-        work = dist.all_reduce(x, async_op=True)
-        if world.rank == 0:
-            with torch.profiler.record_function("meanwhile"):
-                world.barrier()
-        work.wait()
+        dist.all_reduce(x, async_op=True).wait()
         dist.broadcast(x, 0)
         dist.all_gather_single(x, y[:1])
         dist.reduce_scatter_single(x[:1], y)
@@ -191,9 +185,6 @@ def test_calls_appear_in_the_profiler(world):
         *("all_reduce", "all_reduce", "broadcast", "all_gather_single", "reduce_scatter_single"),
         *("all_to_all_single", "recv", "send", "barrier"),
     ]
-    if world.rank == 0:
-        (meanwhile,) = (event for event in events if event.name == "meanwhile")
-        assert ours[1].time_range.start < meanwhile.time_range.start < ours[1].time_range.end
 
 
 def test_a_saved_tensor_may_be_reduced_in_place_as_with_gloo(world):
