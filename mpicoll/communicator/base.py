@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..arrays import is_on_device
+from ..arrays.frameworks import known
 from ..arrays.memory import HOST
 from ..collectives import BARRIER
 from ..dispatch import service
@@ -40,8 +41,13 @@ class Base:
 
     def _queue(self, *arguments: Any) -> Any:
         """`_run`, in the background."""
-        given = Arguments(*arguments).by_value()
-        return self._submit(partial(self._engine.run, *given), (given.x, given.out, given.like))
+        if len(arguments) > 4:
+            arguments = Arguments(*arguments).by_value()
+        function = partial(self._engine.run, *arguments)
+        for value in (values := arguments[1:3] + arguments[7:8]):
+            if value is not None and type(value) is not np.ndarray:
+                return self._submit(function, values)
+        return self._stream.submit(function)
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
@@ -70,7 +76,9 @@ def any_on_device(values: Any) -> bool:
         if value is None or type(value) is np.ndarray:
             continue
         try:
-            if isinstance(value, list | tuple):
+            if (framework := known.get(type(value))) is not None:
+                found = not framework.on_host(value)
+            elif isinstance(value, list | tuple):
                 found = any_on_device(value)
             elif isinstance(value, Work):
                 found = getattr(value, "memory", HOST) is not HOST

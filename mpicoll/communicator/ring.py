@@ -32,10 +32,17 @@ class Communicator(Reductions, Moves, ObjectCollectives, PointToPoint):
 
     Calls return their result, in `out` if that is given, and leave `x` alone unless it is `out`.
     With `async_op=True` they return a `Work` instead.
+
+    All ranks make the same collectives in the same order. Each collective raises:
+        TypeError, ValueError: This rank's argument is bad. The others get PeerError.
+        MismatchError: The ranks' calls do not fit together. Nothing is written.
+        PeerError: Another rank passed a bad argument, left, died or gave up.
+        CollectiveTimeoutError: No progress for `timeout` seconds.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+    def __init__(self, opened: Any) -> None:
+        """Programs get their rings from `mpicoll.init`."""
+        super().__init__(engine := opened)
         self._users = 1
         self.rank: int = engine.ring.rank
         self.size: int = engine.ring.size

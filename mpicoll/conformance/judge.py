@@ -42,7 +42,7 @@ class Judge:
             self._reference.barrier()
             time.sleep(_LATENESS * (tested.rank == tested.size - 1))
         # Each case is checked as the first call of its kind, and again from the plan cache.
-        tested._engine.cache.prepared.clear()
+        tested._engine.cache.clear()
         passes = range(2 if case.rounds == 1 else 1)
         self._observations = [each for _ in passes for each in perform(setting, tested, memory)]
         if case.call == "barrier" and time.monotonic() - began < _LATENESS:

@@ -23,7 +23,6 @@ from .plans import flat_call, routing_for
 from .requests import Request, sign
 
 WORD = np.dtype(np.int64)
-_MOST_PREPARED = 1024
 
 
 def key_of(given: Arguments, dtype: dtypes.DType | None, ndim: int = 0, form: int = ARRAY) -> int:
@@ -37,16 +36,12 @@ def key_of(given: Arguments, dtype: dtypes.DType | None, ndim: int = 0, form: in
 
 class Preparer:
     def __init__(self, ring: Ring, backends: Backends, cache: PlanCache) -> None:
-        self._ring, self._backends, self.prepared = ring, backends, cache.prepared
+        self._ring, self._backends, self._cache = ring, backends, cache
 
-    def keep(self, key: int, prepared: PreparedCall, op: Any = None) -> PreparedCall:
-        """Local, as a prepared call is only ever a proposal."""
-        if len(self.prepared) >= _MOST_PREPARED:
-            self.prepared.clear()
+    def keep(self, key: int, prepared: PreparedCall, op: Any = None) -> None:
         if type(op) is not str:  # The key stands for it by its address.
             prepared.memo[id(op)] = op
-        self.prepared[key] = prepared
-        return prepared
+        self._cache.put(key, prepared)
 
     def prepare(self, given: Arguments, request: Request, ordinals: Any = ()) -> PreparedCall:
         """`request` is complete. For a call on devices, `ordinals` has each rank's."""

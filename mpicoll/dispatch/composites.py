@@ -29,8 +29,7 @@ _NO_INDEX = np.iinfo(_INDEX).max
 
 class Runner(Protocol):
     ring: Ring
-
-    def run(self, *arguments: Any) -> Any: ...
+    run: Callable[..., Any]
 
     def meet(self, request: Request, then: Callable[[], Any], signature: int = 0) -> Any: ...
 

@@ -48,6 +48,8 @@ class Engine:
         self.cache = PlanCache.empty()
         self._agreement = Agreement(group, self.channel, self.cache)
         self._preparer = Preparer(self.ring, self.backends, self.cache)
+        self.run = self.channel.accelerate(self._run_in_python, self.cache, in_turn=True)
+        """Checks, agrees on and runs the collective with these `Arguments`."""
         self._run_cached = self.channel.accelerate(lambda *_: _MISS, self.cache, in_turn=True)
         self._devices: DeviceCollectives | None = None
         self._ordinals: dict[str | None, tuple[int | None, ...]] = {}
@@ -65,15 +67,6 @@ class Engine:
     def uses_devices(self) -> bool:
         return self._devices is not None or self.backends.asked_for.device != CPU
 
-    def run(self, *arguments: Any) -> Any:
-        """Check, agree on and run the collective with these `Arguments`."""
-        self.ring.check()
-        if (result := self._run_cached(*arguments)) is _MISS:
-            if composites.needs_python(given := Arguments(*arguments)):
-                return composites.reduce_in_python(self, given)
-            return self._agreement.guarded(self._run, given)
-        return result
-
     def meet(self, request: Request, then: Callable[[], T], signature: int = 0) -> T:
         """Agree on a call, and do its work. `signature` saves signing it.
 
@@ -87,12 +80,17 @@ class Engine:
         raise AssertionError
 
     def close(self) -> None:
-        self.cache.prepared.clear()
+        self.cache.clear()
         try:
             if self._devices is not None:
                 self._devices.timeline.close()
         finally:
             self.backends.close()
+
+    def _run_in_python(self, *arguments: Any) -> Any:
+        if composites.needs_python(given := Arguments(*arguments)):
+            return composites.reduce_in_python(self, given)
+        return self._agreement.guarded(self._run, given)
 
     def _run(self, given: Arguments) -> Any:
         if given.collective is BARRIER:
@@ -144,7 +142,7 @@ class Engine:
         with suppress(*() if operands.source else (TypeError, ValueError)):
             if operands.source is None:
                 shape = input_shape(given, shape, size)
-            prepared = self.cache.prepared.get(key)
+            prepared = self.cache.get(key)
             if prepared is None or prepared.dtype != dtype.newbyteorder("="):
                 request = requests.check(given, (shape, dtype, form), device, rank, size)
                 prepared = self._preparer.prepare(given, request, ordinals)
@@ -184,7 +182,7 @@ class Engine:
             ordinals = tuple(old if new.ordinal is None else new.ordinal for new, old in pairs)
             self._ordinals[request.device] = ordinals
         announced = mix(key, request.kind(ordinals))
-        prepared = self.cache.prepared.get(announced)
+        prepared = self.cache.get(announced)
         prepared = prepared or self._preparer.prepare(given, request, ordinals)
         self._preparer.keep(announced, prepared, given.op)
         if given.x is None and given.out is None:
@@ -267,7 +265,7 @@ class Engine:
             try:
                 backend = self.backends.ensure(prepared.request.device)
                 if len(self.backends.started) != started:  # The barrier has more to do now.
-                    self.cache.prepared.clear()
+                    self.cache.clear()
                 backend.place(prepared.memo["ordinals"])
             except UnavailableError as error:
                 raise InStep(error) from None
@@ -302,5 +300,5 @@ class Engine:
             call = barrier_call(self.ring.size, requests.sign(_BARRIER.essence()))
             for backend in others:
                 backend.barrier(call, None, None)  # type: ignore[attr-defined]
-        elif (key := key_of(Arguments(BARRIER), None)) not in self.cache.prepared:
+        elif self.cache.get(key := key_of(Arguments(BARRIER), None)) is None:
             self._preparer.keep(key, self._preparer.prepare_barrier(_BARRIER))

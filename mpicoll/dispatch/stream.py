@@ -3,6 +3,8 @@
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from threading import get_ident
 from typing import Any, NoReturn, TypeVar
 
@@ -14,6 +16,18 @@ from ..transport.waiting import Backoff
 from .work import WAITING, Work, first_to_end
 
 T = TypeVar("T")
+
+
+_NAP_SECONDS = 250e-6
+
+
+class QueuedWork(Work[T]):
+    """Whoever takes an interest in it, other than by waiting, has the ring's thread start it."""
+
+    def _advance(self) -> None:
+        self._stream.hurry()  # type: ignore[attr-defined]
+
+    _watch = _poll = _advance
 
 
 class Stream:
@@ -35,7 +49,10 @@ class Stream:
         self._in_collective = False
         """Whether the runner is in mpicoll's code, where another call must not begin."""
         self._failed: OrderedDict[Work[Any], None] = OrderedDict()
-        self._worker = Worker(f"mpicoll ring {ring.ring_id}", self._run_queue)
+        self._worker = Worker(f"mpicoll ring {ring.ring_id}", self._serve)
+        self._submitted = 0
+        self._alarm: SimpleQueue[None] | None = None
+        """Set while the ring's thread naps, and so finds new work without being woken."""
 
     @property
     def is_idle(self) -> bool:
@@ -70,8 +87,18 @@ class Stream:
         self, function: Callable[[], T], work: Work[T] | None = None, nests: bool = False
     ) -> Work[T]:
         """Queue `function`, which `nests` if it makes calls on the ring of its own."""
+        state, queue = self._state, self._queue
+        self._submitted += 1
+        if self._alarm and work is self._runner is None and state[GATE] + state[COMPILED] == 0:
+            # Nothing holds the gate, so the ring is sound and no call is under way.
+            work = QueuedWork(self)
+            state[GATE] += 1
+            queue.append((work, function, not nests))
+            if not self._alarm:
+                self._worker.wake()
+            return work
         self.ring.check()
-        work = work or Work(self)
+        work = work or QueuedWork(self)
         if self._runner == get_ident():
             # From inside queued work, the only place that is the same on all ranks is here.
             if self._in_collective:
@@ -84,14 +111,22 @@ class Stream:
             self._queue.append((work, function, not nests))
         finally:
             self._caller.release()
-        if not self._worker.wake():
+        if not self.hurry():
             self.run_until(work)
         return work
 
+    def hurry(self) -> bool:
+        """Have the ring's thread look at the queue now. False if no thread can start."""
+        if (alarm := self._alarm) is not None:
+            self._alarm = None
+            alarm.put(None)
+        return self._worker.wake()
+
     def run_until(self, work: Work[Any]) -> None:
         """Run queued work on this thread, or wait for the thread that does, until `work` ends."""
-        self.check_process()
-        if self._runner == get_ident():
+        if self.forked:
+            self.check_process()
+        if self._runner is not None and self._runner == get_ident():
             raise MpicollError("queued work waits for later work on its ring")
         try:
             self._run_queue(work)
@@ -99,7 +134,7 @@ class Stream:
             self.ring.give_up(error)
         finally:
             if self._queue:  # The worker may have found the turn taken.
-                self._worker.wake()
+                self.hurry()
         if not work._finished:
             first_to_end([work], None)
 
@@ -141,6 +176,8 @@ class Stream:
         self._caller.release()
 
     def stop(self) -> None:
+        if (alarm := self._alarm) is not None:
+            alarm.put(None)
         self._worker.stop()
 
     def _last(self) -> Work[Any] | None:
@@ -170,28 +207,37 @@ class Stream:
         finally:
             self._in_collective = False
 
-    def _run_queue(self, until: Work[Any] | None = None) -> None:
-        """Run queued work for as long as no other thread does."""
-        queue, turn = self._queue, self._turn
+    def _serve(self) -> None:
+        """While the program runs its calls by waiting for them, waking this thread is a waste."""
+        while not self._run_queue():
+            seen, alarm = self._submitted, SimpleQueue[None]()
+            self._alarm = alarm
+            with suppress(Empty):
+                alarm.get(timeout=_NAP_SECONDS)
+            self._alarm = None
+            # A thread that is running work wakes this one for what it leaves.
+            if self._submitted == seen and (not self._queue or self._runner is not None):
+                return
+
+    def _run_queue(self, until: Work[Any] | None = None) -> bool:
+        """Run queued work for as long as no other thread does. Returns whether there was any."""
+        queue, turn, has_run = self._queue, self._turn, False
         while queue and not (until and until._finished) and turn.acquire(False):
+            work = None
             try:
                 if queue:
-                    self._run_oldest()
+                    # Taken off the queue last, so that Ctrl-C between any two lines cannot lose it.
+                    work, function, is_collective = queue[0]
+                    self._runner, has_run = get_ident(), True
+                    if not work._finished:
+                        self._execute(work, function, is_collective)
             finally:
+                self._runner = None
+                if work is not None and work._finished:
+                    del queue[0]
+                    self._state[GATE] -= 1
                 turn.release()
-
-    def _run_oldest(self) -> None:
-        # Taken off the queue last, so that Ctrl-C between any two lines cannot lose it.
-        work, function, is_collective = self._queue[0]
-        try:
-            self._runner = get_ident()
-            if not work._finished:
-                self._execute(work, function, is_collective)
-        finally:
-            self._runner = None
-            if work._finished:
-                del self._queue[0]
-                self._state[GATE] -= 1
+        return has_run
 
     def _execute(self, work: Work[T], function: Callable[[], T], is_collective: bool) -> None:
         try:

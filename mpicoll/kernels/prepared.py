@@ -7,12 +7,21 @@ import numpy as np
 
 from ..collectives import Collective
 from ..dtypes import DType
-from .routing import Routing
+from .routing import Routing, Words
 
+SLOTS = 1024
 HISTORY_LENGTH = 8
 MOST_AXES = 64
 ANNOUNCED_WORDS = 16
 """What a root tells ranks that have no array: the kind of call, and the lengths of its axes."""
+
+
+def slot_of(keys: Words, key: int) -> int:
+    """Where `key` is in the plan cache, or else would go."""
+    slot = key & SLOTS - 1
+    while keys[slot] != key and keys[slot] != 0:
+        slot = slot + 1 & SLOTS - 1
+    return slot
 
 
 class PreparedCall(NamedTuple):
@@ -41,7 +50,9 @@ class PreparedCall(NamedTuple):
 class PlanCache(NamedTuple):
     """What a ring remembers of its collectives. Python and compiled code both work on it."""
 
-    prepared: dict[int, PreparedCall]
+    keys: np.ndarray
+    prepared: list[PreparedCall | None]
+    """With `keys`, a hash table. Compiled code would spend a tenth of a small call on a dict."""
     history: list[PreparedCall | Any]
     """The last calls, by their number modulo HISTORY_LENGTH; a `Request` if none was prepared."""
     shapes: np.ndarray
@@ -49,4 +60,19 @@ class PlanCache(NamedTuple):
 
     @classmethod
     def empty(cls) -> "PlanCache":
-        return cls({}, [None] * HISTORY_LENGTH, np.zeros((HISTORY_LENGTH, MOST_AXES), np.int64))
+        table = np.zeros(SLOTS, np.int64), [None] * SLOTS
+        return cls(*table, [None] * HISTORY_LENGTH, np.zeros((HISTORY_LENGTH, MOST_AXES), np.int64))
+
+    def get(self, key: int) -> PreparedCall | None:
+        return self.prepared[slot_of(self.keys.data, key)]  # type: ignore[arg-type]
+
+    def put(self, key: int, prepared: PreparedCall) -> None:
+        """It starts afresh when half full. That is local, as a plan is only ever a proposal."""
+        if np.count_nonzero(self.keys) >= SLOTS // 2:
+            self.clear()
+        slot = slot_of(self.keys.data, key)  # type: ignore[arg-type]
+        self.prepared[slot], self.keys[slot] = prepared, key
+
+    def clear(self) -> None:
+        self.prepared[:] = [None] * SLOTS
+        self.keys.fill(0)

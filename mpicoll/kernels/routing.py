@@ -23,7 +23,7 @@ COUNTS_STAGE = 4
 
 _MASK = (1 << 63) - 1
 _ODD_MULTIPLIER = 0x1E3779B97F4A7C15
-_FARTHEST = 1 << 31
+_FARTHEST = 1 << 28
 NO_OPTION = _FARTHEST - 1
 
 
@@ -75,12 +75,14 @@ def mix(state: int, value: int) -> int:
     return product ^ (product >> 31)
 
 
+def _bounded(option: int) -> int:
+    return max(-_FARTHEST, min(option, _FARTHEST))
+
+
 def options_key(collective: int, op: int, root: int, axis: int, concat_axis: int) -> int:
     """A hash of a call's options."""
-    key = mix(mix(collective, 0), op)
-    for option in (root, axis, concat_axis):
-        key = mix(key, max(-_FARTHEST, min(option, _FARTHEST)))
-    return key
+    axes = _bounded(axis) * 4 * _FARTHEST + _bounded(concat_axis)
+    return mix(mix(collective, 0), op) ^ mix(mix(_bounded(root), 1 << 40), axes)
 
 
 def call_key(options: int, dtype: int, ndim: int, form: int, has_x: int, has_counts: int) -> int:
@@ -96,15 +98,16 @@ def sign(routing: Routing, shape: Words, counts: Words, has_counts: int) -> int:
             signature = mix(signature, shape[axis])
     if routing.split != NO_AXIS:
         left = length = shape[routing.split]
+        share, extra = length // size, length % size
         for peer in range(size):
             if not has_counts:
-                counts[peer] = length // size + (peer < length % size)
+                counts[peer] = share + (peer < extra)
             if counts[peer] < 0 or (routing.has_input and counts[peer] > left):
                 return NO_PLAN
             left -= counts[peer]
             if routing.shares_counts:
                 signature = mix(signature, counts[peer])
-        if (routing.has_input and left) or (length % size and not routing.uneven):
+        if (routing.has_input and left) or (extra and not routing.uneven):
             return NO_PLAN
     return signature | 2
 
@@ -189,7 +192,8 @@ def runs_in_place(routing: Routing, parts: Words, unit: int, offset: int) -> boo
 
 def size_class(nbytes: int) -> int:
     """Lengths that one plan serves: each power of two, and those between it and the next."""
-    power = 0
-    while nbytes >> power > 1:
-        power += 1
+    power, step = 0, 32
+    while step:
+        power += step if nbytes >> power >> step else 0
+        step >>= 1
     return 2 * power + (nbytes & (nbytes - 1) != 0)

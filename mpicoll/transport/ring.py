@@ -274,6 +274,7 @@ class Ring:
             return function(*arguments)
 
     def _shut(self, unfinished: object) -> None:
+        self.state[state.SHUT] = 1
         self.state[state.GATE] += 1
         if unfinished is not None:
             abandoned.append(unfinished)

@@ -12,7 +12,9 @@ MAIL = 4
 """Non-zero while messages must stay off the fast path."""
 CALLS = 5
 """How many agreements this rank has entered."""
-WORDS = CALLS + 1
+SHUT = 6
+"""1 once the ring is closed or broken."""
+WORDS = SHUT + 1
 
 NO_PLAN = 0
 """The signature of a rank that proposes nothing, and so has all ranks compare their requests."""

@@ -31,7 +31,7 @@ def test_options_that_are_changed_in_place(comm, library, async_op):
         assert_same(next(found), result)
 
 
-@pytest.mark.parametrize("bad", [1 << 63, 1 << 64, -(1 << 70), (1 << 31) - 1, None, 0.0])
+@pytest.mark.parametrize("bad", [1 << 63, 1 << 64, -(1 << 70), (1 << 28) - 1, None, 0.0])
 def test_an_option_that_only_resembles_a_cached_one(comm, bad):
     for _ in REPEATS:
         comm.gather(np.ones(2), root=0, axis=0), comm.gather(np.ones(2), root=0, axis=-1)

@@ -142,3 +142,25 @@ def test_a_layout_longer_than_the_pipe(shrunk):
     for round in REPEATS:
         x, theirs = (np.arange(r + round, r + round + 600, dtype="i2") for r in (shrunk.rank, left))
         assert_same(shrunk.sendrecv(x.view(dtype), right, left), theirs.view(dtype))
+
+
+def test_equal_arguments_and_new_lengths_cost_what_a_literal_does(shm):
+    def action():
+        lengths.append(length := 2 * (520 + len(lengths)))
+        x = values[: length * shm.size]
+        shm.allreduce(x, "SUM".lower())
+        shm.reduce(x.view(np.dtype("f4").newbyteorder("=")), root=np.argmax([0, 1]))
+        shm.broadcast(x if shm.rank == 0 else None)
+        shm.scan(x)
+        shm.alltoallv(x, np.full(shm.size, length))
+        shm.allgather(np.zeros(length, [("a", "i4")]))
+
+    values, lengths = np.arange(20_000, dtype="f4"), []
+    for _ in REPEATS:
+        action()
+    calls = python_calls(action)
+    for name in ("argmax", "_wrapfunc", "_wrapit", "_argmax_dispatcher", "full", "copyto"):
+        del calls[name]
+    methods = ["allreduce", "reduce", "broadcast", "scan", "alltoallv", "allgather"]
+    # Each result of records gets a dtype of its own.
+    assert calls == dict.fromkeys([*methods, "decode"], 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .records import _record
 
-WORKSPACE, FALLBACK, IN_TURN, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(9)
+WORKSPACE, FALLBACK, IN_TURN, KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(10)
 """The items of the tuple that `dispatch` is bound to."""
 ARGUMENTS = 10
 IN_ONE_STEP, IN_SLICES, UP_THE_TREE, THROUGH_SLOTS = range(4)
@@ -149,7 +149,9 @@ class Invocation(ctypes.Structure):
     """Like `source` for `x`, a NumPy view of `out`, or None."""
     sent: int
     received: int
-    """Like `sent`, the flat array that the backend works on, or 0."""
+    """Like `sent`, the flat array that the backend works on, or 0. Each of these four holds a
+    reference only if it is not the one before it."""
     blind_key: int
     """Unless 0, the key of a call in which this rank has no array."""
     has_met: int
+    is_bad: int

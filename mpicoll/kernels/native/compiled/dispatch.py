@@ -3,9 +3,9 @@
 Whatever it has no plan for, or finds fault with, it passes on to Python with nothing written.
 """
 
-from ....transport.state import COMPILED, GATE
+from ....transport.state import ABANDONED, COMPILED, GATE, SHUT
 from ....transport.state import DISAGREED as MET_IN_VAIN
-from ...prepared import ANNOUNCED_WORDS
+from ...prepared import ANNOUNCED_WORDS, slot_of
 from ...routing import NO_AXIS, NO_OPTION
 from ..records import WORD, Host
 from ..schedules import (
@@ -13,6 +13,7 @@ from ..schedules import (
     ARGUMENTS,
     FALLBACK,
     IN_TURN,
+    KEYS,
     PREPARED,
     WORKSPACE,
     Invocation,
@@ -41,11 +42,12 @@ from .objects import (
     dtype_of,
     field,
     get,
-    get_by_number,
     hash_of,
     index_of,
+    item,
     ndim_of,
     pending_error,
+    release,
     set_item,
     shape_of,
     vectorcall,
@@ -62,11 +64,12 @@ from .python_api import (
     to_integer,
     type_of,
 )
-from .routing import as_routing, call_key, mix, options_key
+from .routing import as_routing, call_key, mix, options_key, shared, words_at
 from .steps import AGREED, DISAGREED, RAISED, as_plan
 from .waiting import abandon
 
 _new_invocation, _as_invocation = on_stack(Invocation), view_as(Invocation)
+_slot_of = shared(slot_of)
 _size_of = external("PySequence_Size", 1)
 _item_of = external("PySequence_GetItem", 2)
 _new_list = external("PyList_New", 1)
@@ -75,9 +78,13 @@ _error_matches = external("PyErr_ExceptionMatches", 1)
 
 
 @compiled
-def _option(host: Host, value: int) -> int:
-    """An integer's value now, whatever its type. An error is left pending."""
-    return NO_OPTION if value == host.none or pending_error() else index_of(value, 0)
+def _option(host: Host, current: Invocation, value: int) -> int:
+    """An integer's value now, whatever its type."""
+    if value == host.none or current.is_bad:
+        return NO_OPTION
+    number = index_of(value, 0)
+    current.is_bad = number == -1 and pending_error() != 0
+    return number
 
 
 @compiled
@@ -96,39 +103,47 @@ def _read_counts(work: Workspace, host: Host, counts: int) -> bool:
 
 
 @compiled
+def _is_plain(host: Host, value: int) -> bool:
+    return value == host.none or type_of(value) == host.ndarray
+
+
+@compiled
 def _adapter_field(host: Host, current: Invocation, value: int, index: int) -> int:
     """None for a NumPy array or None. Any other `value` has been viewed, and so has an adapter."""
-    if value == host.none or type_of(value) == host.ndarray:
+    if _is_plain(host, value):
         return host.none
     return field(get(field(current.owner, ADAPTERS), type_of(value)), index)
 
 
 @compiled
 def _view_arrays(host: Host, current: Invocation) -> bool:
-    adapters = field(current.owner, ADAPTERS)
-    current.source = viewed(host, adapters, current.x)
+    """The caller keeps its own arrays alive, so only views of other kinds need a reference."""
+    adapters, x, out, like = field(current.owner, ADAPTERS), current.x, current.out, current.like
+    current.source = x if _is_plain(host, x) else viewed(host, adapters, x)
     if current.source == 0:
         return False
-    is_same = current.out == current.x
-    current.target = give(current.source) if is_same else viewed(host, adapters, current.out)
-    if current.target == 0:
-        return False
-    will_write = _adapter_field(host, current, current.out, WILL_WRITE)
-    if current.target != current.out and will_write == host.none:
-        return False
-    model = viewed(host, adapters, current.like)
-    decref(model)
+    if _is_plain(host, out):
+        current.target = out
+    else:
+        current.target = give(current.source) if out == x else viewed(host, adapters, out)
+        if current.target == 0 or _adapter_field(host, current, out, WILL_WRITE) == host.none:
+            return False
+    if _is_plain(host, like):
+        return True
+    model = viewed(host, adapters, like)
+    release(model)
     return model != 0
 
 
 @compiled
 def _use(host: Host, current: Invocation, key: int) -> bool:
     """Take the prepared call under `key`, if there is one that compiled code can run."""
-    found = get_by_number(field(current.owner, PREPARED), key)
-    if found == 0 or field(found, SCHEDULES) == host.none:
+    slot = _slot_of(words_at(data_of(field(current.owner, KEYS))), key)
+    found = item(field(current.owner, PREPARED), slot)
+    if found == host.none or field(found, SCHEDULES) == host.none:
         return False
     give(found)
-    decref(current.prepared)
+    release(current.prepared)
     current.prepared = found
     return True
 
@@ -137,10 +152,12 @@ def _use(host: Host, current: Invocation, key: int) -> bool:
 def _find(work: Workspace, host: Host, current: Invocation) -> bool:
     """Look the call up, and put the shape of its input at `work.shape` if this rank knows it."""
     op = hash_of(current.op) if type_of(current.op) == work.text else current.op
-    root, axis = _option(host, current.root), _option(host, current.axis)
-    options = options_key(current.collective, op, root, axis, _option(host, current.concat_axis))
+    root, axis = _option(host, current, current.root), _option(host, current, current.axis)
+    options = options_key(
+        current.collective, op, root, axis, _option(host, current, current.concat_axis)
+    )
     has_x, has_counts = current.x != host.none, current.counts != host.none
-    if pending_error() or not _view_arrays(host, current):
+    if current.is_bad or not _view_arrays(host, current):
         return False
     if has_counts and not _read_counts(work, host, current.counts):
         return False
@@ -164,8 +181,8 @@ def _find(work: Workspace, host: Host, current: Invocation) -> bool:
 
 @compiled
 def _drop_arrays(current: Invocation) -> None:
-    decref(current.sent)
-    decref(current.received)
+    release(0 if current.sent == current.source else current.sent)
+    release(0 if current.received == current.target else current.received)
     current.sent = current.received = 0
 
 
@@ -276,7 +293,8 @@ def dispatch(self: int, arguments: int, count: int) -> int:
     """The fields of `Invocation`, from the first, of which those left away are None."""
     work = as_workspace(data_of(field(self, WORKSPACE)))
     host, answer = as_host(work.host), as_host(work.host).miss
-    is_free = not (host.closed or work.busy or load(host.state, MET_IN_VAIN))
+    is_over = host.closed or load(host.state, SHUT) or load(host.state, ABANDONED)
+    is_free = not (is_over or work.busy or load(host.state, MET_IN_VAIN))
     takes_turn = field(self, IN_TURN) != work.true
     if is_free and not (takes_turn and load(host.state, GATE)):
         current = _as_invocation(_new_invocation())
@@ -288,9 +306,9 @@ def dispatch(self: int, arguments: int, count: int) -> int:
         store(host.state, COMPILED, takes_turn)
         answer = _run(work, host, current)
         _drop_arrays(current)
-        decref(current.source)
-        decref(current.target)
-        decref(current.prepared)
+        release(0 if current.source == current.x else current.source)
+        release(0 if current.target == current.out else current.target)
+        release(current.prepared)
         store(host.state, COMPILED, 0)
         host.users -= 1
         work.busy = 0

@@ -108,7 +108,7 @@ def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing)
         if target != host.none and not _can_take_result(work, routing, prepared, target):
             return False
         if target != host.none and routing.fills_in_place and is_contiguous(target):
-            current.received = give(target)
+            current.received = target
         else:
             current.received = _new_result(work, host, prepared, routing.ndim)
         if current.received == 0:
@@ -123,7 +123,7 @@ def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing)
         offset = data_of(target) - data_of(source)
         if -_bytes_of(routing, work.result) < offset < _bytes_of(routing, work.shape):
             is_usable = runs_in_place(routing, words_at(work.parts), 1, offset) != 0
-    current.sent = give(source) if is_usable else call_with(host.copy, source)
+    current.sent = source if is_usable else call_with(host.copy, source)
     return current.sent != 0
 
 

@@ -3,7 +3,7 @@
 from ..records import WORD
 from .language import compiled, entry
 from .machine import copy, load, mix, store
-from .objects import dtype_of, hash_of, ndim_of, shape_of
+from .objects import dtype_of, field, hash_of, ndim_of, shape_of
 from .python_api import (
     as_host,
     can_take_result,
@@ -17,7 +17,6 @@ from .python_api import (
 )
 
 _COUNT = object.__basicsize__ // WORD
-_ITEMS = tuple.__basicsize__ // WORD
 
 
 @entry
@@ -26,7 +25,7 @@ def survey(self: int, arguments: int, count: int) -> int:
     writable = to_integer(load(arguments, 1))
     key = 2
     for i in range(load(arrays, _COUNT)):
-        array = load(arrays, _ITEMS + i)
+        array = field(arrays, i)
         if type_of(array) != host.ndarray:
             return from_integer(0)
         if not (can_take_result(array) if writable else is_contiguous(array)):
@@ -42,7 +41,7 @@ def survey(self: int, arguments: int, count: int) -> int:
 def locate(self: int, arguments: int, count: int) -> int:
     arrays, addresses = load(arguments, 0), data_of(load(arguments, 1))
     for i in range(load(arrays, _COUNT)):
-        store(addresses, i, data_of(load(arrays, _ITEMS + i)))
+        store(addresses, i, data_of(field(arrays, i)))
     return give(as_host(data_of(self)).none)
 
 
@@ -51,7 +50,7 @@ def _copy_pieces(arguments: int, packing: bool) -> None:
     place, arrays = data_of(load(arguments, 0)), load(arguments, 1)
     pieces = data_of(load(arguments, 2))
     for i in range(length_of(load(arguments, 2))):
-        piece, nbytes = data_of(load(arrays, _ITEMS + load(pieces, 2 * i))), load(pieces, 2 * i + 1)
+        piece, nbytes = data_of(field(arrays, load(pieces, 2 * i))), load(pieces, 2 * i + 1)
         copy(place if packing else piece, piece if packing else place, nbytes)
         place += nbytes
 

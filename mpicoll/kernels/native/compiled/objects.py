@@ -12,7 +12,6 @@ from .python_api import _DIMENSIONS, _DTYPE, _NDIM, call_with, decref, from_inte
 VIEW, WRAP, WILL_WRITE, FORM = range(4)
 """The fields of an `arrays.Adapter`."""
 
-field = external("PyTuple_GetItem", 2)
 item = external("PyList_GetItem", 2)
 set_item = external("PyList_SetItem", 3)
 get = external("PyDict_GetItem", 2)
@@ -22,6 +21,7 @@ pending_error = external("PyErr_Occurred", 0)
 index_of = external("PyNumber_AsSsize_t", 2)
 _compare = external("PyObject_RichCompareBool", 3)
 _EQUAL = 2
+_TUPLE_ITEMS = tuple.__basicsize__
 
 
 def _call_at(b: Builder, function: Any, *arguments: Any) -> Any:
@@ -41,6 +41,19 @@ def new_from_descr(
     """PyArray_NewFromDescr, which takes over `dtype`. It allocates, if `data` is 0."""
     writeable = b.select(b.icmp_signed("==", data, I64(0)), I64(0), I64(0x400))
     return _call_at(b, function, kind, dtype, ndim, shape, steps, data, writeable, I64(0))
+
+
+@compiled
+def field(values: int, index: int) -> int:
+    """A borrowed reference to an item of a tuple."""
+    return load(values + _TUPLE_ITEMS, index)
+
+
+@compiled
+def release(value: int) -> None:
+    """`decref`, without a call for 0."""
+    if value != 0:
+        decref(value)
 
 
 @compiled

@@ -47,6 +47,7 @@ words_at = cast(Callable[[int], routing.Words], intrinsic(_words_at))
 as_routing = view_as(routing.Routing)
 
 mix = shared(routing.mix)
+shared(routing._bounded)
 options_key = shared(routing.options_key)
 call_key = shared(routing.call_key)
 sign = shared(routing.sign)

@@ -1,0 +1,30 @@
+"""No part of a composite call meets another call."""
+
+import pytest
+
+SCRIPT = """
+import sys
+from unittest import mock
+import numpy as np
+import mpicoll
+
+comm = mpicoll.init(backend=sys.argv[1], timeout=20)
+ones = [np.ones(4), np.ones(20_000)]
+comm.allreduce_many(ones)
+empty = np.empty
+try:
+    with mock.patch("numpy.empty", mock.Mock(side_effect=MemoryError) if comm.rank == 0 else empty):
+        print("got", comm.allreduce_many(ones))
+except (MemoryError, mpicoll.PeerError) as error:
+    print(f"{comm.rank}:{type(error).__name__} ", end="", flush=True)
+try:
+    print("got", comm.allreduce(np.full(4, 1000.0)))
+except mpicoll.MpicollError:
+    pass
+"""
+
+
+@pytest.mark.parametrize("backend", ["shm", "reference"])
+def test_a_rank_runs_out_of_memory_inside_allreduce_many(run_ranks, backend):
+    job = run_ranks(2, "-c", SCRIPT, backend)
+    assert sorted(job.stdout.split()) == ["0:MemoryError", "1:PeerError"], job.stderr
