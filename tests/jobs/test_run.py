@@ -1,0 +1,190 @@
+"""`mpicoll run`: a program sees what it sees under `python`, and gets mpicoll's collectives."""
+
+import json
+import os
+import sys
+from textwrap import dedent
+
+import pytest
+
+from mpicoll.commands.run import environment
+from tests.harness import jobs
+
+RUN = ["-m", "mpicoll", "run"]
+UNSET = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"])
+SELF_PORTRAIT = """
+    import __main__, atexit, pickle, sys
+    class Mine: pass
+    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Mine()))), sys.argv))
+    print(sys.argv, sys.path, __file__, __package__, __spec__ and __spec__.name)
+    print(sorted(globals()), vars(__main__) is globals(), "numpy" in sys.modules)
+    sys.exit(7)
+"""
+
+
+def write(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(dedent(text))
+    return path
+
+
+def python(*arguments, cwd=jobs.ROOT, **variables):
+    env = os.environ | {"PYTHONPATH": jobs.ROOT} | variables
+    return jobs.run([sys.executable, *arguments], env=env, cwd=cwd, timeout=120)
+
+
+@pytest.mark.parametrize("program", [["app/__main__.py"], ["-m", "app"], ["app"]], ids=" ".join)
+def test_the_program_sees_what_python_shows_it(tmp_path, program):
+    write(tmp_path / "app" / "__main__.py", SELF_PORTRAIT)
+    words = [*program, "-n", "--profile", "a b", "--", "-h"]
+    ours, theirs = python(*RUN, *words, cwd=tmp_path), python(*words, cwd=tmp_path)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (7, theirs.stdout, "")
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "text"),
+    [
+        (["absent.py"], 2, "can't open file"),
+        (["-m", "absent"], 1, "No module named absent"),
+        (["--profile-json", "absent/x.json", "a.py"], 2, "is missing or cannot be written"),
+    ],
+)
+def test_wrong_usage_is_named(tmp_path, words, status, text):
+    job = python(*RUN, *words, cwd=tmp_path)
+    assert (job.returncode, text in job.stderr, "Traceback" in job.stderr) == (status, True, False)
+
+
+def test_ranks_get_input_variables_threads_and_the_collectives(tmp_path):
+    script = """
+        import atexit, os, sys
+        say = lambda *words: rank or print(*words)
+        atexit.register(lambda: say("last", MPI.COMM_WORLD.allreduce(1)))
+        import numpy as np, mpi4py
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+        from mpi4py import MPI
+        from mpi4py.util import pkl5
+        comm = MPI.COMM_WORLD
+        MPI.Init_thread(MPI.THREAD_FUNNELED)
+        rank = comm.rank
+        import mpicoll
+        from mpicoll.conformance import inputs, oracle
+
+        names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE OMP_NUM_THREADS"
+        share = max(len(os.sched_getaffinity(0)) // 3, 1)
+        assert [int(os.environ[name]) for name in names.split()][:4] == [rank, 3, rank, 3]
+        assert share <= int(os.environ["OMP_NUM_THREADS"]) <= len(os.sched_getaffinity(0))
+        assert len(set(comm.allgather((os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])))) == 1
+        assert comm.bcast(sys.stdin.read() if rank == 0 else None) == "some input\\n"
+
+        # Each rank reaches the communicator in a way of its own.
+        own = [comm, MPI.Comm.f2py(comm.py2f()), pkl5.Intracomm(comm)][rank]
+        everyone = [inputs.values((3000,), "f4", each) for each in range(3)]
+        MPI.Comm.Allreduce(own, everyone[rank], out := np.empty(3000, "f4"))
+        assert out.tobytes() == oracle.reduced(everyone).tobytes()
+        assert type(comm) is MPI.Intracomm and mpicoll.init().allreduce(1) == 3
+        comm.Iallreduce(MPI.IN_PLACE, count := np.ones(1)).Wait()
+        assert count[0] == 3
+        try:
+            own.Bcast(out[rank:])
+        except mpicoll.MismatchError:
+            say("mismatch")
+    """
+    write(tmp_path / "a.py", script)
+    shell = 'echo some input | "$@"'
+    command = ["sh", "-c", shell, "sh", sys.executable, *RUN, "-n", 3, "a.py"]
+    job = jobs.run(command, env=os.environ | {"PYTHONPATH": jobs.ROOT} | UNSET, cwd=tmp_path)
+    assert (job.returncode, job.stdout) == (0, "mismatch\nlast 3\n"), job.stderr
+
+
+@pytest.mark.parametrize("before", ["", "from mpi4py import MPI"], ids=["unstarted", "started"])
+def test_an_uncaught_exception_ends_the_job(run_ranks, tmp_path, before):
+    script = f"""
+        import os
+        {before}
+        assert os.environ["RANK"] == "0", "gone wrong"
+        from mpi4py import MPI
+        MPI.COMM_WORLD.recv()
+    """
+    job = run_ranks(2, *RUN, "--profile", write(tmp_path / "a.py", script))
+    assert job.returncode != 0
+    assert "AssertionError: gone wrong" in job.stderr
+
+
+def test_a_timeout_holds_only_if_it_is_set(run_ranks, tmp_path):
+    script = """
+        import time, mpicoll
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()
+        if mpicoll.get_comm(1).timeout is not None:
+            mpicoll.get_comm(1).timeout /= 100
+            time.sleep(60 * MPI.COMM_WORLD.rank)
+            MPI.COMM_WORLD.Barrier()
+    """
+    path = write(tmp_path / "a.py", script)
+    assert run_ranks(2, *RUN, path, env={"MPICOLL_TIMEOUT": None}).returncode == 0
+    assert "CollectiveTimeoutError" in run_ranks(2, *RUN, path, env={"MPICOLL_TIMEOUT": 50}).stderr
+
+
+@pytest.mark.parametrize("ending", ["", "MPI.Finalize()"], ids=["exit", "finalize"])
+def test_the_profile_names_the_late_rank_and_what_went_to_mpi(run_ranks, tmp_path, ending):
+    script = f"""
+        import time, numpy as np, mpicoll
+        from mpi4py import MPI
+        comm, x = MPI.COMM_WORLD.Split(0, -MPI.COMM_WORLD.rank), np.zeros(100)
+        ring, pair = mpicoll.init(), MPI.DOUBLE.Create_contiguous(2).Commit()
+        comm.Barrier()
+        for _ in range(3):
+            time.sleep(0.2 * (ring.rank == 2))
+            comm.Allreduce(MPI.IN_PLACE, x)
+            comm.Bcast([x, pair])
+        time.sleep(0.4 * (ring.rank == 1))
+        ring.allgather(x)
+        ring.allgather(x, async_op=True).wait()
+        comm.Ibcast(x).Wait()
+        {ending}
+    """
+    script, path = write(tmp_path / "a.py", script), tmp_path / "profile.json"
+    job = run_ranks(3, *RUN, "--profile", "--profile-json", path, script)
+    assert job.returncode == 0, job.stderr
+    profile = json.loads(path.read_text())
+    rows = {row["call"]: row for row in profile["calls"]}
+    found = {name: (row["count"], row["bytes"]) for name, row in rows.items()}
+    expected = {"Allreduce": (3, 2400), "allgather": (2, 4800), "Ibcast": (1, 800)}
+    assert found == expected | {"Barrier": (1, 0)}
+    assert (rows["Allreduce"]["late_rank"], rows["allgather"]["late_rank"]) == (2, 1)
+    assert 0 < rows["Allreduce"]["waiting_seconds"] <= rows["Allreduce"]["seconds"]
+    [left] = profile["left_to_mpi"]
+    assert (left["call"], left["count"], "derived" in left["reason"]) == ("Bcast", 3, True)
+    assert job.stderr.count("mpicoll profile of 3 ranks") == 1
+    assert left["reason"] in job.stderr
+
+
+@pytest.mark.slow
+def test_pytorch_finds_its_ranks_under_mpiexec(run_ranks, tmp_path):
+    pytest.importorskip("torch")
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(x := torch.tensor(dist.get_rank() + 1))
+        assert x == 3
+        dist.destroy_process_group()
+    """
+    job = run_ranks(2, *RUN, write(tmp_path / "a.py", script), timeout=180)
+    assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "threads"),
+    [({}, "4"), ({"OMP_NUM_THREADS": "9"}, "9"), ({"MKL_NUM_THREADS": "9"}, None)],
+)
+def test_variables_under_srun(monkeypatch, given, threads):
+    slurm = {"PROCID": "9", "STEP_NUM_TASKS": "11", "LOCALID": "1", "NODEID": "2"}
+    variables = {f"SLURM_{name}": value for name, value in slurm.items()}
+    variables |= {"SLURM_STEP_TASKS_PER_NODE": "4(x2),3", "ROLE_NAME": "mine", **given}
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(13)))
+    environment.describe_job()
+    environment.share_threads()
+    names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ROLE_NAME", "MASTER_ADDR"]
+    assert [variables.get(name) for name in names] == ["9", "11", "1", "3", "mine", None]
+    assert variables.get("OMP_NUM_THREADS") == threads

@@ -1,0 +1,424 @@
+"""Wrapped mpi4py communicators give what plain ones do, with mpicoll's bits and checks."""
+
+import array
+import operator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+
+import mpicoll
+import mpicoll.mpi
+from mpicoll.conformance import inputs, oracle
+
+
+@pytest.fixture(scope="module")
+def MPI(world):
+    from mpi4py import MPI
+
+    return MPI
+
+
+@pytest.fixture(scope="module")
+def plain(MPI):
+    return MPI.COMM_WORLD
+
+
+@pytest.fixture(scope="module")
+def wrapped(plain):
+    comm = mpicoll.mpi.wrap(plain).Dup()
+    yield comm
+    comm.Free()
+
+
+@pytest.fixture
+def left(MPI, monkeypatch):
+    """The names of the calls that go to MPI, on communicators of several ranks."""
+    from mpicoll.mpi.route import Route
+
+    def leave(route, method, *rest):
+        names.extend([method.name] * (route.mpi.size > 1))
+        return real(route, method, *rest)
+
+    names, real = [], Route.leave
+    monkeypatch.setattr(Route, "leave", leave)
+    return names
+
+
+@contextmanager
+def committed(datatype):
+    yield datatype.Commit()
+    datatype.Free()
+
+
+def call(comm, name, is_blocking, *arguments):
+    if is_blocking:
+        assert getattr(comm, name)(*arguments) is None
+    else:
+        getattr(comm, f"I{name.lower()}")(*arguments).Wait()
+
+
+def forms(MPI, rank, size):
+    """For each call, functions from a full and an empty array of 64 * size to its arguments."""
+    root, IN_PLACE, INT = size - 1, MPI.IN_PLACE, MPI.INT
+    counts = [(peer + 2) % 3 * 2 for peer in range(size)]
+    backwards = [8 * (size - peer) for peer in range(size)]
+    pairs = [(rank + peer) % 3 for peer in range(size)]
+    mine, at_root = counts[rank], rank == root
+    grid = lambda x, n: x[: 6 * n].reshape((2, 3 * n) if rank else (3 * n, 2))  # noqa: E731
+    return {
+        "Bcast": [
+            lambda x, y: (x, root),
+            lambda x, y: (grid(x, 2).T, 0),
+            lambda x, y: ([x, (5, 3), INT], root),
+            lambda x, y: ([x, 5, 2, "i"], root),
+            lambda x, y: ([x.tobytes() if at_root else x, INT], root),
+            lambda x, y: ([MPI.buffer(x), 7, INT], root),
+            lambda x, y: ([None, 0, INT], root),
+        ],
+        "Allgather": [
+            lambda x, y: (x[:6], y[: 6 * size]),
+            lambda x, y: (grid(x, 1).T, grid(y, size)),
+            lambda x, y: (array.array("i", x[:3]), [y, (3, 5)]),
+            lambda x, y: (IN_PLACE, x),
+        ],
+        "Gather": [
+            lambda x, y: (x[:4], y[: 4 * size] if at_root else None, root),
+            lambda x, y: ([x, 4], [y, 4, INT], root),
+            lambda x, y: (IN_PLACE if at_root else x[:64], x, root),
+        ],
+        "Scatter": [
+            lambda x, y: (x if at_root else None, y[:64], root),
+            lambda x, y: ([x, 3], [y, 3, 1, INT], root),
+            lambda x, y: (x, IN_PLACE if at_root else y[:64], root),
+        ],
+        "Alltoall": [
+            lambda x, y: (x, y),
+            lambda x, y: (grid(x, size), grid(y, size).T),
+            lambda x, y: (IN_PLACE, [x, 5]),
+        ],
+        "Allgatherv": [
+            lambda x, y: (x[:mine], [y, counts]),
+            lambda x, y: (x[:mine], [y, np.array(counts), np.array(backwards), INT]),
+            lambda x, y: (x[:3], [y, (3, 7)]),
+            lambda x, y: (x[: 2 + (rank == 0)], y[: 2 * size + 1]),
+            lambda x, y: (IN_PLACE, [x, (counts, backwards)]),
+        ],
+        "Gatherv": [
+            lambda x, y: (x[:mine], [y, counts, INT] if at_root else None, root),
+            lambda x, y: (x[:mine], [y, (counts, backwards), INT], 0),
+            lambda x, y: (IN_PLACE if rank == 0 else x[:mine], [x, (counts, backwards)], 0),
+        ],
+        "Scatterv": [
+            lambda x, y: ([x, counts] if at_root else None, y[:mine], root),
+            lambda x, y: ([x, counts, backwards, INT], [y, mine], 0),
+            lambda x, y: ([x, (counts, [1] * size)], y[:mine], 0),
+            lambda x, y: ([x, (counts, backwards)], IN_PLACE if rank == 0 else y[:mine], 0),
+        ],
+        "Alltoallv": [
+            lambda x, y: ([x, pairs], [y, pairs]),
+            lambda x, y: ([x, (pairs, backwards)], [y, pairs, 5, INT]),
+            lambda x, y: (IN_PLACE, [x, (pairs, backwards)]),
+        ],
+        "Alltoallw": [
+            lambda x, y: (
+                [x, pairs, backwards, [INT] * size],
+                [y, (pairs, backwards), [INT] * size],
+            )
+        ],
+        "Allreduce": [
+            lambda x, y: (x, y),
+            lambda x, y: ([x, INT], [y, INT], MPI.MIN),
+            lambda x, y: (grid(x, 2), grid(y, 2).T, MPI.BXOR),
+            lambda x, y: (x[0, ...], y[1, ...], MPI.PROD),
+            lambda x, y: (IN_PLACE, x, MPI.MAX),
+            lambda x, y: (x % 3 == 0, y.view(bool)[: len(x)], MPI.LXOR),
+        ],
+        "Reduce": [
+            lambda x, y: (x, y if at_root else None, MPI.SUM, root),
+            lambda x, y: (IN_PLACE if rank == 0 else x, x if rank == 0 else y, MPI.BAND, 0),
+        ],
+        "Reduce_scatter_block": [lambda x, y: (x, y[:64]), lambda x, y: ([x, 3], [y, 3], MPI.MAX)],
+        "Reduce_scatter": [
+            lambda x, y: (x[: sum(counts)], y[:mine], counts),
+            lambda x, y: (x[: sum(counts)], y[:mine], None, MPI.MIN),
+        ],
+        "Scan": [lambda x, y: (x, y), lambda x, y: (IN_PLACE, x, MPI.MAX)],
+        "Exscan": [lambda x, y: (x, y), lambda x, y: (IN_PLACE, x, MPI.MAX)],
+    }
+
+
+@pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "nonblocking"])
+def test_every_form_writes_what_mpi_writes(MPI, plain, wrapped, left, is_blocking):
+    rank, size = plain.rank, plain.size
+    for name, variants in forms(MPI, rank, size).items():
+        for number, make in enumerate(variants):
+            found = []
+            for comm in (plain, wrapped, wrapped):
+                x = np.arange(64 * size, dtype="i") * 7 % 101 + 1000 * rank
+                y = np.full_like(x, -1)
+                call(comm, name, is_blocking or comm is plain, *make(x, y))
+                found.append([x.tolist(), y.tolist()])
+            assert found[0] == found[1] == found[2], (name, number)
+    assert left == []
+
+
+def test_in_place_reduce_scatter_leaves_its_block_first(MPI, wrapped):
+    rank, size = wrapped.rank, wrapped.size
+    total = np.arange(3.0 * size) * size + sum(range(size))
+    for run in (
+        wrapped.Reduce_scatter_block,
+        partial(wrapped.Reduce_scatter, recvcounts=[3] * size),
+    ):
+        run(MPI.IN_PLACE, x := np.arange(3.0 * size) + rank)
+        assert x[:3].tolist() == total[3 * rank : 3 * rank + 3].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c16"])
+def test_float_reductions_have_the_oracles_bits(MPI, wrapped, dtype):
+    everyone = [inputs.values((5000,), dtype, rank) for rank in range(wrapped.size)]
+    x, expected = everyone[wrapped.rank], oracle.reduced(everyone).tobytes()
+    for is_blocking in (True, False):
+        for form in (lambda a: a, lambda a: [a, len(a), MPI.Datatype.fromcode(dtype)]):
+            call(wrapped, "Allreduce", is_blocking, form(x), form(out := np.empty_like(x)))
+            assert out.tobytes() == expected
+
+
+def test_tensors_are_taken_through_dlpack(wrapped, left):
+    torch = pytest.importorskip("torch")
+    out = torch.zeros(2, 3)
+    wrapped.Allreduce(torch.arange(6.0) + wrapped.rank, out)
+    expected = torch.arange(6.0) * wrapped.size + sum(range(wrapped.size))
+    assert (out.flatten().tolist(), left) == (expected.tolist(), [])
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "nonblocking"])
+def test_a_derived_datatype_on_one_rank_goes_to_mpi(MPI, wrapped, left, is_blocking):
+    with committed(MPI.DOUBLE.Create_vector(4, 1, 3)) as column:
+        for turn in range(3):
+            table, out = np.arange(12.0) + turn, np.zeros(4)
+            call(wrapped, "Bcast", is_blocking, out if wrapped.rank else [table, 1, column], 0)
+            assert not wrapped.rank or out.tolist() == table[::3].tolist()
+    for turn in range(3):
+        call(wrapped, "Bcast", is_blocking, out := np.arange(4.0) + turn + wrapped.rank, 1)
+        assert out.tolist() == (np.arange(4.0) + turn + 1).tolist()
+    assert left == ["Bcast"] * 3
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_loop_left_to_mpi_is_settled_once_and_votes_end(MPI, plain, monkeypatch):
+    from mpicoll.mpi import route, voting
+
+    settled, settle = [], route.settle
+    monkeypatch.setattr(route, "settle", lambda *each: settled.append(1) or settle(*each))
+    monkeypatch.setattr(voting, "_VOTES_AFTER_DOUBT", 3)
+    comm = mpicoll.mpi.wrap(plain).Dup()
+    for _ in range(5):
+        x = np.arange(4.0) + comm.rank
+        comm.Bcast([x, MPI.BYTE] if comm.rank else x)
+        assert x.tolist() == [0, 1, 2, 3]
+    assert (settled, comm.handle in route.direct) == ([1], False)
+    for _ in range(3):
+        comm.Bcast(x)
+    assert comm.handle in route.direct
+    comm.Free()
+
+
+def test_what_mpi_allows_ranks_to_differ_in(MPI, wrapped):
+    rank, size = wrapped.rank, wrapped.size
+    out = np.zeros(size - 1, "i")
+    wrapped.Gatherv(np.array([rank], "i") if rank else np.array([]), [out, [0] + [1] * (size - 1)])
+    assert rank or out.tolist() == list(range(1, size))
+    pairs = np.arange(6, dtype="i") + rank
+    wrapped.Bcast([pairs, 3, MPI.TWOINT] if rank else pairs)
+    assert pairs.tolist() == list(range(6))
+
+
+def test_operators_that_mpicoll_lacks_still_work(MPI, plain, wrapped):
+    def add(left, right, datatype):
+        np.frombuffer(right, "i")[:] += np.frombuffer(left, "i")
+
+    own = MPI.Op.Create(add)
+    x = np.array([plain.rank % 2, 7, plain.rank, 0], "i")
+    for op, datatype in ((own, MPI.INT), (MPI.LAND, MPI.INT), (MPI.MINLOC, MPI.TWOINT)):
+        plain.Allreduce([x, datatype], [expected := np.zeros_like(x), datatype], op)
+        for is_blocking in (True, False):
+            out = np.zeros_like(x)
+            call(wrapped, "Allreduce", is_blocking, [x, datatype], [out, datatype], op)
+            assert out.tolist() == expected.tolist()
+    own.Free()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_ranks_that_differ_get_a_mismatch_and_can_go_on(MPI, wrapped):
+    c, size, odd = wrapped, wrapped.size, wrapped.rank == 1
+    x, out = np.ones(4 * size), np.zeros(4 * size)
+    with committed(MPI.DOUBLE.Create_contiguous(2)) as pair:
+        for text, wrong in [
+            ("Barrier", lambda: c.Barrier() if odd else c.Allreduce(x, out)),
+            ("sends 3 float64", lambda: c.Allreduce(x[odd:4], out[odd:4])),
+            ("int64", lambda: c.Bcast(out.view("i8" if odd else "f8"))),
+            ("op=MAX", lambda: c.Allreduce(x, out, MPI.MAX if odd else MPI.SUM)),
+            ("op=LOR", lambda: c.Allreduce(x, out, MPI.LOR if odd else MPI.SUM)),
+            ("root=1", lambda: c.Reduce(x, out, root=int(odd))),
+            ("root=1", lambda: c.Bcast([out, pair], int(odd))),
+            ("sends 3 float64", lambda: c.Gather(x[:3], out)),
+            ("sends 5 float64", lambda: c.Allgatherv(x[: 4 + odd], [out, [4] * size])),
+            ("receives 3 float64", lambda: c.Scatter(x, out[odd:4])),
+            ("uint8", lambda: c.Bcast([out, 8 + odd, MPI.BYTE])),
+            ("Alltoall", lambda: c.Alltoall(x, [out, pair]) if odd else c.Bcast([out, pair])),
+            ("allgather", lambda: c.allgather(1) if odd else c.allreduce(1)),
+            ("scan", lambda: c.scan(1) if odd else c.allreduce(1)),
+            ("op=MIN", lambda: c.allreduce(1, MPI.MIN if odd else MPI.SUM)),
+            ("root=1", lambda: c.bcast(1, int(odd))),
+            ("sends 3 float64", lambda: c.Iallreduce(x[odd:4], out[odd:4]).Wait()),
+        ]:
+            with pytest.raises(mpicoll.MismatchError, match=text):
+                wrong()
+            assert not out.any()
+    assert c.allreduce(c.rank) == sum(range(size))
+
+
+def test_bad_arguments_raise_mpi4pys_error_and_the_call_can_be_repeated(MPI, wrapped):
+    x, out = np.arange(4.0), np.zeros(4)
+    if wrapped.rank == 0:
+        with pytest.raises(ValueError, match="mismatch in send count"):
+            wrapped.Allreduce([x, 3], [out, 4])
+        with pytest.raises(TypeError, match="expecting buffer"):
+            wrapped.Bcast(3.0)
+        with pytest.raises(ValueError, match="expecting"):
+            wrapped.scatter([0] * (wrapped.size + 1))
+        with pytest.raises(MPI.Exception):
+            wrapped.bcast(1, root=wrapped.size)
+    wrapped.Allreduce(x, out)
+    assert out.tolist() == (x * wrapped.size).tolist()
+
+
+def test_object_calls_mean_what_mpi4pys_do(MPI, plain, wrapped):
+    rank, size = plain.rank, plain.size
+    nest = lambda left, right: (left, right)  # noqa: E731
+    cases = [
+        lambda c: c.bcast({"from": rank}, size - 1),
+        lambda c: c.gather([rank] * rank, size - 1),
+        lambda c: c.allgather("x" * rank),
+        lambda c: c.scatter(str(peer) for peer in range(size)),
+        lambda c: c.scatter(None),
+        lambda c: c.alltoall([(rank, peer) for peer in range(size)]),
+        lambda c: c.allreduce([rank]),
+        lambda c: c.allreduce((rank % 2, rank), op=MPI.MAXLOC),
+        lambda c: c.allreduce([rank] * (100_000 if rank else 1), operator.iadd),
+        lambda c: c.allreduce(np.full(100_000, 0.1 * rank)).tolist(),
+        lambda c: c.allreduce(rank, nest),
+        lambda c: c.reduce(rank, nest, size - 1),
+        lambda c: c.scan(rank, nest),
+        lambda c: c.exscan(rank, nest),
+        lambda c: c.barrier(),
+    ]
+    assert [case(wrapped) for case in cases] == [case(plain) for case in cases]
+    assert wrapped.bcast(own := [1]) is not own
+
+
+def test_object_calls_use_mpi4pys_pickler(MPI, wrapped):
+    MPI.pickle.__init__(lambda obj: obj.encode(), lambda data: bytes(data).upper())
+    try:
+        found = wrapped.allgather(f"r{wrapped.rank}")
+    finally:
+        MPI.pickle.__init__()
+    assert found == [b"R%d" % rank for rank in range(wrapped.size)]
+
+
+@pytest.mark.mpi(min_size=2)
+def test_nonblocking_calls_wait_for_no_rank_and_mix_with_mpis_requests(MPI, plain, left):
+    comm = mpicoll.mpi.wrap(plain).Dup()
+    rank, size = comm.rank, comm.size
+    for _ in range(2):  # The first also makes the ring.
+        if rank == 1:
+            comm.recv(source=0)
+        sums, incoming = np.arange(3.0) + rank, np.zeros(1)
+        requests = [comm.Iallreduce(MPI.IN_PLACE, sums), comm.Ibarrier()]
+        if rank == 0:
+            assert not requests[1].Test()
+            comm.ssend(None, 1)
+        requests.append(comm.Irecv(incoming, (rank - 1) % size, 5))
+        requests.append(comm.Isend(np.array([float(rank)]), (rank + 1) % size, 5))
+        assert MPI.Request.Waitany(requests) in range(4)
+        MPI.Request.Waitall(requests)
+        assert sums.tolist() == (np.arange(3.0) * size + sum(range(size))).tolist()
+        assert (incoming[0], any(requests), left) == ((rank - 1) % size, False, [])
+    comm.Free()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_counts_and_datatypes_may_go_once_a_nonblocking_call_has_begun(MPI, wrapped):
+    rank, size = wrapped.rank, wrapped.size
+    if rank:
+        wrapped.recv(source=0)
+    counts, out = np.ones(size, "i"), np.zeros(2 * size)
+    with committed(MPI.DOUBLE.Create_contiguous(2)) as pair:
+        request = wrapped.Igatherv(np.full(2, rank + 1.0), [out, counts, pair])
+    counts[:] = 0
+    for peer in range(1, size) if rank == 0 else ():
+        wrapped.send(None, peer)
+    request.Wait()
+    assert rank or out.tolist() == np.repeat(np.arange(size) + 1, 2).tolist()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_messages_move_while_a_rank_waits_in_a_collective(wrapped):
+    wrapped.Barrier()
+    data = np.arange(1 << 20) * (wrapped.rank == 0)
+    request = wrapped.Isend(data, 1) if wrapped.rank == 0 else None
+    if wrapped.rank == 1:
+        wrapped.Recv(data, 0)
+        assert data[-1] == len(data) - 1
+    wrapped.Barrier()
+    assert request is None or request.Wait()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_derived_communicators_get_a_ring_at_first_use_and_lose_it_when_freed(MPI, wrapped):
+    from mpicoll.communicator import by_id
+
+    rank, size, group = wrapped.rank, wrapped.size, wrapped.Get_group()
+    half = wrapped.Split(int(rank == 0))
+    bridge = half.Create_intercomm(0, wrapped, int(rank == 0))
+    grid = wrapped.Create_cart([size, 1])
+    rings = len(by_id)
+    for kind, comm in [
+        (MPI.Intracomm, wrapped.Clone()),
+        (MPI.Intracomm, wrapped.Split(0, -rank)),
+        (MPI.Intracomm, wrapped.Create(group)),
+        (MPI.Intracomm, wrapped.Create_group(group)),
+        (MPI.Intracomm, bridge.Merge()),
+        (MPI.Cartcomm, grid.Sub([True, False])),
+        (MPI.Graphcomm, wrapped.Create_graph(range(1, size + 1), range(size))),
+        (MPI.Distgraphcomm, wrapped.Create_dist_graph_adjacent([], [])),
+    ]:
+        assert isinstance(comm, kind)
+        assert len(by_id) == rings
+        assert comm.allgather(comm.rank) == list(range(size))
+        assert len(by_id) == rings + 1
+        (MPI.Comm if kind is MPI.Cartcomm else type(comm)).Free(comm)
+        assert len(by_id) == rings
+    for each in (grid, bridge, half, group):
+        each.Free()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "nonblocking"])
+def test_past_the_limit_of_rings_mpi_runs_the_calls(MPI, wrapped, left, monkeypatch, is_blocking):
+    monkeypatch.setattr("mpicoll.mpi.route._MOST_RINGS", 0)
+    comm = wrapped.Dup()
+    for each in (is_blocking, is_blocking, True, False):
+        call(comm, "Allreduce", each, MPI.IN_PLACE, x := np.array([comm.rank]))
+        assert x[0] == sum(range(comm.size))
+    comm.Free()
+    assert len(left) == 4
+
+
+def test_wrap_takes_only_communicators(MPI, world):
+    with pytest.raises(TypeError, match="expected an mpi4py communicator, got Communicator"):
+        mpicoll.mpi.wrap(world)
+    assert mpicoll.mpi.wrap(MPI.COMM_NULL) == MPI.COMM_NULL
