@@ -41,6 +41,8 @@ _REDUCTIONS = {
     for dtype in NUMBERS
     if ("f" if dtype == BFLOAT16 else dtype.kind) in kinds
 }
+ARITHMETIC = {id(getattr(MPI, name)): row[0] for name, row in _OPERATORS.items() if name[0] != "L"}
+"""By the operator's id, those that mean the same whatever the dtype."""
 RING_OPERATORS = frozenset(handle for handle, _ in _REDUCTIONS)
 OPERATOR_NAMES = {
     getattr(MPI, name).handle: name for name in [*_OPERATORS, "MINLOC", "MAXLOC", "REPLACE"]

@@ -21,6 +21,9 @@ class Method:
     """Takes this rank's place, and then the method's arguments."""
     on_mpi: Callable[..., Any]
     parameters: tuple[str, ...]
+    root_at: int | None
+    op_at: int | None
+    """Their places among the parameters."""
     number: int = field(default_factory=count().__next__)
 
     @property
@@ -33,7 +36,8 @@ def _methods(module: ModuleType, names: str) -> dict[str, Method]:
     for name in names.split():
         prepare = getattr(module, name.lower())
         parameters = tuple(inspect.signature(prepare).parameters)[1:]
-        found[name] = Method(name, prepare, getattr(MPI.Intracomm, name), parameters)
+        places = (parameters.index(each) if each in parameters else None for each in ("root", "op"))
+        found[name] = Method(name, prepare, getattr(MPI.Intracomm, name), parameters, *places)
     return found
 
 

@@ -158,10 +158,8 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
         return route.refusal
     if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
         return "MPI was started below THREAD_MULTIPLE"
-    if "op" in method.parameters:
-        op = arguments[method.parameters.index("op")]
-        if getattr(op, "handle", None) not in RING_OPERATORS:
-            return "mpicoll lacks the operator"
+    if method.op_at and getattr(arguments[method.op_at], "handle", None) not in RING_OPERATORS:
+        return "mpicoll lacks the operator"
     return None
 
 

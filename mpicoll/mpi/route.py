@@ -88,7 +88,7 @@ class Route:
             reason = rest = None
             try:
                 if type(call) is str or method.name in poll.doubts:
-                    reason = poll.vote(ring, method, call)
+                    reason = poll.vote(ring, method, arguments, call)
                 if reason is None:
                     rest = call[0](ring)
             except Unsupported as seen_by_all:

@@ -1,6 +1,6 @@
 """After the ranks' agreement has failed: is the program wrong, or is the call one for MPI?"""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from ..communicator import Communicator
 from ..errors import MismatchError, name_ranks
@@ -34,9 +34,11 @@ class Description(NamedTuple):
 
 def describe(method: Method, arguments: tuple[Any, ...], call: Prepared | str) -> Description:
     """`call` is what `method.prepare` gave, or why it gave nothing."""
-    given = dict(zip(method.parameters, arguments, strict=False))
-    root = int(given["root"]) if "root" in given else None
-    op = OPERATOR_NAMES.get(getattr(given["op"], "handle", 0), "custom") if "op" in given else None
+    root = op = None
+    if method.root_at and isinstance(arguments[method.root_at], SupportsIndex):
+        root = arguments[method.root_at].__index__()
+    if method.op_at:
+        op = OPERATOR_NAMES.get(getattr(arguments[method.op_at], "handle", 0), "custom")
     if isinstance(call, str):
         return Description(method.name, root, op, call)
     _, dtype, sent, received = call

@@ -13,11 +13,13 @@ import numpy as np
 
 from ..communicator import Communicator
 from ..errors import MismatchError
+from .arrays import OPERATOR_NAMES
 from .buffers import NUMBERS, OPAQUE
 from .calls import Method
 from .settlement import DIFFERENT_TYPES
 
 _VOTES_AFTER_DOUBT = 1000
+_OPERATORS = {handle: 53 * number for number, handle in enumerate(OPERATOR_NAMES, 1)}
 
 
 class Poll:
@@ -28,6 +30,7 @@ class Poll:
         """For the calls that need a vote, how many more will."""
         self._size, self._on_change = size, on_change
         self._own, self._all = bytearray(2), bytearray(2 * size)
+        """A ballot: a hash of the call, its root and its operator; and its dtype, or 0 for MPI."""
         self._own_array = np.frombuffer(self._own, OPAQUE)
         self._all_array = np.frombuffer(self._all, OPAQUE)
 
@@ -37,10 +40,16 @@ class Poll:
         if is_new:
             self._on_change()
 
-    def vote(self, ring: Communicator, method: Method, call: Any) -> str | None:
+    def vote(
+        self, ring: Communicator, method: Method, arguments: tuple[Any, ...], call: Any
+    ) -> str | None:
         """Why MPI is to run the call, or None if all ranks can run it, and on one dtype."""
-        own, everyone, name = self._own, self._all, method.name
-        own[0], own[1] = method.number, 0 if type(call) is str else NUMBERS[call[1]]
+        own, everyone, name, subject = self._own, self._all, method.name, method.number
+        if method.root_at:
+            subject += 37 * arguments[method.root_at].__index__()
+        if method.op_at:
+            subject += _OPERATORS.get(getattr(arguments[method.op_at], "handle", 0), 0)
+        own[0], own[1] = subject & 255, 0 if type(call) is str else NUMBERS[call[1]]
         ring.allgather(self._own_array, out=self._all_array)
         if everyone != own * self._size:
             if everyone[::2] != own[:1] * self._size:

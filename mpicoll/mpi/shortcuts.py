@@ -1,0 +1,148 @@
+"""The commonest calls on whole NumPy arrays, which go to the ring with no check in Python.
+
+Every Python call costs a tenth of a small collective, hence the repetition. Whatever is wrong with
+the arrays, the ring refuses on all ranks with nothing written, and the route then goes on.
+"""
+
+from typing import Any
+
+from mpi4py import MPI
+from numpy import ndarray
+
+from .arrays import ARITHMETIC
+from .buffers import DTYPES
+from .calls import ON_ARRAYS
+from .route import DISAGREEMENTS, direct, route_of
+
+IN_PLACE, SUM = MPI.IN_PLACE, MPI.SUM
+
+
+def Barrier(self: Any) -> None:
+    if (ring := direct.get(self.handle)) is None:
+        return _run(self, "Barrier")
+    try:
+        ring.barrier()
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Barrier")
+
+
+def Bcast(self: Any, buf: Any, root: int = 0) -> None:
+    ring = direct.get(self.handle)
+    x = buf if type(buf) is ndarray and buf.ndim == 1 else _flat(buf)
+    if ring is None or x is None or not x.flags.writeable:
+        return _run(self, "Bcast", buf, root)
+    try:
+        ring.broadcast(x, root=root, out=x)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Bcast", buf, root)
+
+
+def Allreduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+    if ring is None or name is None or x is None or out is None:
+        return _run(self, "Allreduce", sendbuf, recvbuf, op)
+    try:
+        ring.allreduce(x, name, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Allreduce", sendbuf, recvbuf, op)
+
+
+def Reduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
+    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+    if ring is None or name is None or x is None or (out is None and root == ring.rank):
+        return _run(self, "Reduce", sendbuf, recvbuf, op, root)
+    try:
+        ring.reduce(x, name, root=root, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Reduce", sendbuf, recvbuf, op, root)
+
+
+def Reduce_scatter_block(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
+    if ring is None or name is None or x is None or out is None:
+        return _run(self, "Reduce_scatter_block", sendbuf, recvbuf, op)
+    try:
+        ring.reduce_scatter(x, name, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Reduce_scatter_block", sendbuf, recvbuf, op)
+
+
+def Allgather(self: Any, sendbuf: Any, recvbuf: Any) -> None:
+    ring = direct.get(self.handle)
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
+    if ring is None or x is None or out is None:
+        return _run(self, "Allgather", sendbuf, recvbuf)
+    try:
+        ring.allgather(x, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Allgather", sendbuf, recvbuf)
+
+
+def Gather(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+    ring = direct.get(self.handle)
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
+    if ring is None or x is None or (out is None and root == ring.rank):
+        return _run(self, "Gather", sendbuf, recvbuf, root)
+    try:
+        ring.gather(x, root=root, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Gather", sendbuf, recvbuf, root)
+
+
+def Scatter(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
+    ring = direct.get(self.handle)
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = None if ring is None or root != ring.rank else _flat(sendbuf)
+    if ring is None or out is None or (x is None and root == ring.rank):
+        return _run(self, "Scatter", sendbuf, recvbuf, root)
+    try:
+        ring.scatter(x, root=root, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Scatter", sendbuf, recvbuf, root)
+
+
+def Alltoall(self: Any, sendbuf: Any, recvbuf: Any) -> None:
+    ring = direct.get(self.handle)
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+    if ring is None or x is None or out is None:
+        return _run(self, "Alltoall", sendbuf, recvbuf)
+    try:
+        ring.alltoall(x, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Alltoall", sendbuf, recvbuf)
+
+
+def barrier(self: Any) -> None:
+    Barrier(self)
+
+
+def _flat(spec: Any, in_place: Any = None) -> Any:
+    """The array that `spec` names, if that is all of one, with its own datatype."""
+    if type(spec) is list or type(spec) is tuple:
+        if len(spec) != 2:
+            return None
+        spec, datatype = spec
+        if type(spec) is not ndarray or type(datatype) is not MPI.Datatype:
+            return None
+        if DTYPES.get(datatype.handle) is not spec.dtype:
+            return None
+    elif type(spec) is not ndarray:
+        return in_place if spec is IN_PLACE else None
+    return spec if spec.ndim == 1 else spec.ravel("K") if spec.flags.forc else None
+
+
+def _run(comm: Any, name: str, *arguments: Any) -> None:
+    route_of(comm).run(ON_ARRAYS[name], arguments)
+
+
+def _recover(comm: Any, error: Exception, name: str, *arguments: Any) -> None:
+    route_of(comm).recover(ON_ARRAYS[name], arguments, error)
