@@ -21,8 +21,9 @@ from .methods import METHODS
 def install() -> None:
     for name, method in METHODS.items():
         replace(MPI.Comm if hasattr(MPI.Comm, name) else MPI.Intracomm, name, method)
-    for name in ("Waitall", "waitall"):
-        replace(MPI.Request, name, nonblocking.lending_thread(getattr(MPI.Request, name)))
+    for name in ("Waitall", "waitall", "Waitany", "Waitsome", "Testall", "Testany", "Testsome"):
+        complete = nonblocking.completing(getattr(MPI.Request, name), name.endswith("aitall"))
+        replace(MPI.Request, name, complete)
     Family.__init__ = _bypassing(Family.__init__)  # type: ignore[method-assign]
 
 
@@ -43,7 +44,7 @@ def _bypassing(function: Any) -> Any:
 
     @functools.wraps(function)
     def bypassing(*args: Any, **kwargs: Any) -> Any:
-        route.this_thread.refusal = route.INTERNAL
+        route.this_thread.refusal = "the communicator is mpicoll's own"
         try:
             return function(*args, **kwargs)
         finally:

@@ -1,6 +1,11 @@
-"""Nonblocking collectives: work on the ring's stream, behind a generalised request of MPI's."""
+"""Nonblocking collectives: work on the ring's stream, behind a request of MPI's.
+
+The request is a receive of no bytes, which this process answers when the work ends. A failure
+sends one byte too many. Generalised requests would not do: MPICH's Waitall aborts on them.
+"""
 
 import functools
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +19,9 @@ from ..transport.waiting import Backoff
 from .arrays import RING_OPERATORS
 from .calls import NONBLOCKING, Method
 from .route import INVALID, Route
+
+_NOTHING = (None, 0, MPI.BYTE)
+_tags = itertools.count()
 
 
 class Request(MPI.Request):
@@ -96,10 +104,8 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
     named = zip(method.parameters, arguments, strict=True)
     arguments = tuple([_freeze(value, datatypes, name.endswith("buf")) for name, value in named])
     errors: list[Exception] = []
-
-    def query(status: Any) -> None:
-        if errors:
-            raise errors[0]
+    myself, most_tags = _myself()
+    tag = next(_tags) % most_tags
 
     def job() -> None:
         try:
@@ -111,10 +117,9 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
         finally:
             for datatype in datatypes:
                 datatype.free()
-            pending.Complete()
+            myself.Send(b"!" if errors else _NOTHING, 0, tag)
 
-    pending = MPI.Grequest.Start(query)
-    request = Request(pending)
+    request = Request(myself.Irecv(_NOTHING, 0, tag))
     request._errors = errors
     if route.starter is None and route.ring is None:
         route.starter = Starter(route)
@@ -126,19 +131,27 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
     return request
 
 
-def lending_thread(wait_all: Callable[..., Any]) -> Any:
-    """`Waitall`, which first runs mpicoll's calls here: that saves a switch between threads."""
+def completing(complete: Callable[..., Any], waits_for_all: bool) -> Any:
+    """One of `MPI.Request`'s class methods, with what `Request.Wait` adds to `Wait`."""
 
-    @functools.wraps(wait_all)
-    def lending(cls: type, requests: Any, statuses: Any = None) -> Any:
+    @functools.wraps(complete)
+    def method(cls: type, requests: Any, *args: Any, **kwargs: Any) -> Any:
         if Request not in map(type, requests):
-            return wait_all(requests, statuses)
+            return complete(requests, *args, **kwargs)
         ours = [request for request in requests if type(request) is Request]
-        for request in ours:
+        for request in ours if waits_for_all else ():
             request._lend_thread()
-        return _raising_own(ours, wait_all, requests, statuses)
+        return _raising_own(ours, functools.partial(complete, requests, *args, **kwargs))
 
-    return classmethod(lending)
+    return classmethod(method)
+
+
+@functools.cache
+def _myself() -> tuple[Any, int]:
+    """A private communicator of this process alone, and how many tags it has."""
+    comm = MPI.COMM_SELF.Split()
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    return comm, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 1
 
 
 def _raising_own(requests: Iterable[Request], complete: Callable[..., Any], *arguments: Any) -> Any:

@@ -21,7 +21,6 @@ from .voting import Poll
 DISAGREEMENTS = (MismatchError, PeerError, ValueError, TypeError)
 """What a failed agreement raises, on one rank or another."""
 INVALID = "the arguments are not valid"
-INTERNAL = "the communicator is mpicoll's own"
 _ENDING = "the program is ending"
 _MOST_RINGS = 128
 """Each ring takes one of MPI's communicators, of which MPICH has 2048 for the whole program."""

@@ -110,6 +110,7 @@ def test_an_uncaught_exception_ends_the_job(run_ranks, tmp_path, before):
     assert "AssertionError: gone wrong" in job.stderr
 
 
+@pytest.mark.slow
 def test_a_timeout_holds_only_if_it_is_set(run_ranks, tmp_path):
     script = """
         import time, mpicoll

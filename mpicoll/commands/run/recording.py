@@ -88,11 +88,12 @@ class Recorder:
 
         from ...mpi.installation import replace
         from ...mpi.methods import METHODS
-        from ...mpi.route import INTERNAL, Route
+        from ...mpi.route import Route
+        from ...transport.family import Family
 
         def note(reason: str) -> None:
-            if (frame := self.frame) is not None and frame.name in left_as and reason != INTERNAL:
-                frame.reason, frame.nbytes = reason, 0
+            if (frame := self.frame) is not None and frame.name in left_as:
+                frame.reason = reason
 
         def leave(route: Route, method: Any, arguments: Any, reason: str, mpi: Any) -> Any:
             note(reason)
@@ -102,9 +103,6 @@ class Recorder:
             run = self.timed(method.nonblocking, carry_out_untimed, True) if later else None
             return (run or carry_out_untimed)(route, method, arguments, call, later)
 
-        def open_ring(route: Route, mpi: Any) -> None:
-            self.timed("", self._uncounted(open_untimed))(route, mpi)
-
         def always_left(function: Any, reason: str) -> Any:
             def left(*args: Any, **kwargs: Any) -> Any:
                 note(reason)
@@ -112,9 +110,11 @@ class Recorder:
 
             return functools.wraps(function)(left)
 
-        leave_unnoted, carry_out_untimed, open_untimed = Route.leave, Route.carry_out, Route.open
+        leave_unnoted, carry_out_untimed = Route.leave, Route.carry_out
+        open_ring = self._hidden(Route.open, nests=False)  # Else a part of the call that needs it.
         for name, wrapper in {"leave": leave, "carry_out": carry_out, "open": open_ring}.items():
             setattr(Route, name, wrapper)
+        Family.__init__ = self._hidden(Family.__init__)  # type: ignore[method-assign]
         left_as = set(METHODS) - {"Free", "Disconnect"}
         for name in left_as:
             # A nonblocking call is recorded when it runs, unless MPI takes it at once.
@@ -130,6 +130,10 @@ class Recorder:
                     continue
                 left_as.add(name)
                 replace(cls, name, self.timed(name, always_left(method, reason)))
+
+    def _hidden(self, function: Callable[..., Any], nests: bool = True) -> Any:
+        """`function`, whose calls are not the program's."""
+        return self.timed("", self._uncounted(function), nests)
 
     def _uncounted(self, function: Callable[..., Any]) -> Any:
         @functools.wraps(function)
