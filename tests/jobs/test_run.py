@@ -150,7 +150,7 @@ def test_the_profile_names_the_late_rank_and_what_went_to_mpi(run_ranks, tmp_pat
     profile = json.loads(path.read_text())
     rows = {row["call"]: row for row in profile["calls"]}
     found = {name: (row["count"], row["bytes"]) for name, row in rows.items()}
-    expected = {"Allreduce": (3, 2400), "allgather": (2, 4800), "Ibcast": (1, 800)}
+    expected = {"Allreduce": (3, 2400), "allgather": (2, 1600), "Ibcast": (1, 800)}
     assert found == expected | {"Barrier": (1, 0)}
     assert (rows["Allreduce"]["late_rank"], rows["allgather"]["late_rank"]) == (2, 1)
     assert 0 < rows["Allreduce"]["waiting_seconds"] <= rows["Allreduce"]["seconds"]

@@ -159,7 +159,8 @@ class Recorder:
             if kwargs.get("async_op") and frame.name == name:
                 frame.work = result
             given = args[0] if args else kwargs.get("x")
-            frame.nbytes = max(frame.nbytes, *map(_nbytes, (given, kwargs.get("out"), result)))
+            moved = _nbytes(given) or _nbytes(kwargs.get("out")) or _nbytes(result)
+            frame.nbytes = max(frame.nbytes, moved)
             return result
 
         return self.timed(name, call)
