@@ -24,6 +24,7 @@ class Description(NamedTuple):
     itemsize: int = 0
     sent: Counts = None
     received: Counts = None
+    has_type: bool = False
 
     def __str__(self) -> str:
         shown = {"sends": self.sent, "receives": self.received}
@@ -42,19 +43,21 @@ def describe(method: Method, arguments: tuple[Any, ...], call: Prepared | str) -
     if isinstance(call, str):
         return Description(method.name, root, op, call)
     _, dtype, sent, received = call
-    return Description(method.name, root, op, None, str(dtype), dtype.itemsize, sent, received)
+    data = str(dtype), dtype.itemsize, sent, received, has_type(method, call)
+    return Description(method.name, root, op, None, *data)
+
+
+def has_type(method: Method, call: Prepared) -> bool:
+    """Whether the others' datatypes must match. In a move bytes match any, as does no data."""
+    _, dtype, sent, received = call
+    return (_any(sent) or _any(received)) and (method.op_at is not None or dtype != BYTE)
 
 
 def settle(ring: Communicator, mine: Description) -> str:
     """Why MPI is to run the call. Raises MismatchError if MPI does not allow it. Collective."""
     everyone = [Description(*each) for each in ring.allgather_object(tuple(mine))]
     reason = next((each.reason for each in everyone if each.reason), None)
-    # Bytes stand for any type in a move, and an empty message has none.
-    types = {
-        each.dtype
-        for each in everyone
-        if (_any(each.sent) or _any(each.received)) and (each.op or each.dtype != str(BYTE))
-    }
+    types = {each.dtype for each in everyone if each.has_type}
     fits = len({each[:3] for each in everyone}) == 1 and len(types) <= 1
     fits = fits and all(_receives(ring.rank, mine, *pair) for pair in enumerate(everyone))
     if all(ring.allgather_object(fits)):

@@ -13,12 +13,13 @@ import numpy as np
 
 from ..communicator import Communicator
 from ..errors import MismatchError
-from .arrays import OPERATOR_NAMES
+from .arrays import OPERATOR_NAMES, Prepared
 from .buffers import NUMBERS, OPAQUE
 from .calls import Method
-from .settlement import DIFFERENT_TYPES
+from .settlement import DIFFERENT_TYPES, has_type
 
 _VOTES_AFTER_DOUBT = 1000
+_MATCHES_ANY = 128
 _OPERATORS = {handle: 53 * number for number, handle in enumerate(OPERATOR_NAMES, 1)}
 
 
@@ -49,12 +50,15 @@ class Poll:
             subject += 37 * arguments[method.root_at].__index__()
         if method.op_at:
             subject += _OPERATORS.get(getattr(arguments[method.op_at], "handle", 0), 0)
-        own[0], own[1] = subject & 255, 0 if type(call) is str else NUMBERS[call[1]]
+        own[0], own[1] = subject & 255, 0 if type(call) is str else _kind(method, call)
         ring.allgather(self._own_array, out=self._all_array)
+        kinds = {own[1]}
         if everyone != own * self._size:
-            if everyone[::2] != own[:1] * self._size:
+            kinds = set(everyone[1::2])
+            types = [kind for kind in kinds if 0 < kind < _MATCHES_ANY]
+            if len(types) > 1 or everyone[::2] != own[:1] * self._size:
                 raise MismatchError("the ranks vote on different calls")
-        elif own[1]:
+        if 0 not in kinds and len({kind % _MATCHES_ANY for kind in kinds}) == 1:
             self.doubts[name] -= 1
             if not self.doubts[name]:
                 del self.doubts[name]
@@ -63,4 +67,8 @@ class Poll:
         self.doubt(name)
         if type(call) is str:
             return call
-        return "another rank cannot run it" if 0 in everyone[1::2] else DIFFERENT_TYPES
+        return "another rank cannot run it" if 0 in kinds else DIFFERENT_TYPES
+
+
+def _kind(method: Method, call: Prepared) -> int:
+    return NUMBERS[call[1]] + (0 if has_type(method, call) else _MATCHES_ANY)
