@@ -9,9 +9,9 @@ import numpy as np
 from mpi4py import MPI
 
 from ..communicator import Communicator
-from ..dtypes import BFLOAT16, DType
+from ..dtypes import BFLOAT16, DType, ReductionName
 from ..errors import MismatchError
-from .buffers import BYTE, NUMBERS, Array, Blocks, Unsupported, elements, mixed, uneven
+from .buffers import BYTE, NUMBERS, Array, Blocks, Unsupported, elements, integers, mixed, uneven
 
 Counts = int | list[int] | None
 Prepared = tuple[Callable[[Communicator], Any], DType, Counts, Counts]
@@ -22,7 +22,7 @@ alone, as a `partial`.
 """
 
 IN_PLACE = MPI.IN_PLACE
-_OPERATORS = {
+_OPERATORS: dict[str, tuple[ReductionName, str]] = {
     "SUM": ("sum", "iufc"),
     "PROD": ("prod", "iufc"),
     "MAX": ("max", "iuf"),
@@ -163,13 +163,15 @@ def reduce(place: Place, sendbuf: Any, recvbuf: Any, op: Any, root: int) -> Prep
 
 
 def scan(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
-    _operands(sendbuf, recvbuf, op)
-    raise Unsupported("mpicoll lacks this call")
+    x, out, name = _operands(sendbuf, recvbuf, op)
+    return lambda ring: ring.scan(x, name, out=out), x.dtype, len(x), len(x)
 
 
 def exscan(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
-    _operands(sendbuf, recvbuf, op)
-    raise Unsupported("mpicoll lacks this call")
+    x, out, name = _operands(sendbuf, recvbuf, op)
+    # MPI leaves rank 0's buffer alone, and programs rely on what they have put there.
+    target = out if place.rank else None
+    return lambda ring: ring.exscan(x, name, out=target), x.dtype, len(x), len(x)
 
 
 def reduce_scatter_block(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
@@ -184,7 +186,21 @@ def reduce_scatter_block(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> P
 
 
 def reduce_scatter(place: Place, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) -> Prepared:
-    raise Unsupported("mpicoll lacks this call")
+    out = elements(recvbuf, True)
+    in_place = sendbuf is IN_PLACE or sendbuf is None
+    counts = None if recvcounts is None and not in_place else integers(recvcounts, place.size)
+    x = out if in_place else elements(sendbuf, False)
+    if counts is not None:
+        out = out[: counts[place.rank]] if in_place else out
+        if min(counts) < 0 or len(out) != counts[place.rank]:
+            raise ValueError("the counts do not fit")
+    _require_pair(x, out, len(x) if counts is None else sum(counts))
+    name = _reduction(op, x)
+
+    def step(ring: Communicator) -> None:
+        ring.reduce_scatterv(x, counts or ring.allgather_object(len(out)), name, out=out)
+
+    return step, x.dtype, counts, len(out)
 
 
 def _exchange(place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blocks]) -> Prepared:
@@ -216,7 +232,7 @@ def _root_output(recvbuf: Any, own: Array) -> Array:
 
 
 def _alike(array: Array, model: Array | Blocks) -> Array:
-    if array.dtype == model.dtype:
+    if array.dtype is model.dtype or array.dtype == model.dtype:
         return array
     if len(array):
         raise Unsupported("the datatypes sent and received differ")
@@ -233,7 +249,7 @@ def _fill(ring: Communicator, out: Blocks, counts: list[int]) -> None:
     out.unpack()
 
 
-def _operands(sendbuf: Any, recvbuf: Any, op: Any) -> tuple[Array, Array, str]:
+def _operands(sendbuf: Any, recvbuf: Any, op: Any) -> tuple[Array, Array, ReductionName]:
     x = out = elements(recvbuf, True)
     if sendbuf is not IN_PLACE and sendbuf is not None:
         _require_pair(x := elements(sendbuf, False), out, len(out))
@@ -245,7 +261,7 @@ def _require_pair(x: Array, out: Array, count: int) -> None:
         raise ValueError("the two buffers differ")
 
 
-def _reduction(op: Any, x: Array) -> str:
+def _reduction(op: Any, x: Array) -> ReductionName:
     if (reduction := _REDUCTIONS.get((op.handle, x.dtype))) is not None:
         return reduction
     if name := OPERATOR_NAMES.get(op.handle):

@@ -7,7 +7,7 @@ refuses the specification too, before it communicates.
 import os
 from collections.abc import Sequence
 from itertools import accumulate
-from operator import index
+from operator import add, index
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ Array = np.ndarray[Any, Any]
 BYTE: DType = np.dtype(np.uint8)
 OPAQUE: DType = np.dtype("V1")
 """For bytes of mpicoll's own, which so cannot meet a buffer of the program's."""
-_CODES = {
+_CODES: dict[Any, str] = {
     "B": "BYTE PACKED UNSIGNED_CHAR UINT8_T",
     "b": "SIGNED_CHAR INT8_T INTEGER1",
     "S1": "CHAR CHARACTER",
@@ -56,7 +56,7 @@ NUMBERS = {dtype: number for number, dtype in enumerate(dict.fromkeys(map(np.dty
 
 _DLPACK_CPU = 1
 _HAS_GPU = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dri")))
-_NO_DTYPE = "the datatype is derived, or has no NumPy dtype"
+NO_DTYPE = "the datatype is derived, or has no NumPy dtype"
 _SEQUENCES = (list, tuple)
 _DATATYPES = (MPI.Datatype, str)
 
@@ -76,14 +76,15 @@ class Blocks:
         if min(counts) < 0:
             raise ValueError("negative count")
         first, total = 0, sum(counts)
-        if starts is not None and starts != (ends := [0, *accumulate(counts)])[:-1]:
-            used = [(start, n) for start, n in zip(starts, counts, strict=True) if n]
-            shifts = {start - end for start, end, n in zip(starts, ends, counts, strict=False) if n}
+        if starts is not None and starts != (packed := [0, *accumulate(counts[:-1])]):
+            used = [each for each in zip(starts, counts, packed, strict=True) if each[1]]
+            shifts = {start - place for start, _, place in used}
             if len(shifts) > 1:
-                self._parts = [_slice(array, start, n) for start, n in used]
-            else:
-                first = shifts.pop() if shifts else 0
-        self.joined = np.empty(total, array.dtype) if self._parts else _slice(array, first, total)
+                self._parts = [_slice(array, start, count) for start, count, _ in used]
+                array = np.empty(total, array.dtype)
+            elif shifts:
+                first = shifts.pop()
+        self.joined = _slice(array, first, total) if first or total != len(array) else array
         """The blocks in rank order: a view if they lie so, or else room for a copy."""
 
     def pack(self) -> Array:
@@ -133,14 +134,17 @@ def uneven(spec: Any, written: bool, size: int) -> Blocks:
     fields = _fields(spec, tuple) if isinstance(spec, _SEQUENCES) else (spec, None, None, None)
     buffer, counts, starts, datatype = fields
     if starts is not None:
-        strided = _is_integer(starts)
-        starts = [index(starts) * i for i in range(size)] if strided else integers(starts, size)
+        if type(starts) is not list and _is_integer(starts):
+            starts = [index(starts) * rank for rank in range(size)]
+        starts = integers(starts, size)
     if counts is None:
         array = _view(buffer, datatype, written, None)
         each, more = divmod(len(array), size)
         return Blocks(array, [each + (rank < more) for rank in range(size)], starts)
-    counts = [index(counts)] * size if _is_integer(counts) else integers(counts, size)
-    reach = sum(counts) if starts is None else max(map(int.__add__, starts, counts))
+    if type(counts) is not list and _is_integer(counts):
+        counts = [counts] * size
+    counts = integers(counts, size)
+    reach = sum(counts) if starts is None else max(map(add, starts, counts))
     return Blocks(_view(buffer, datatype, written, reach), counts, starts)
 
 
@@ -159,16 +163,24 @@ def mixed(spec: Any, written: bool, size: int) -> Blocks:
     return uneven((buffer, lengths, integers(starts, size), MPI.BYTE), written, size)
 
 
+def is_derived(spec: Any) -> bool:
+    """Whether `spec` names a datatype that has no dtype. Much quicker than being refused."""
+    if (type(spec) is list or type(spec) is tuple) and spec:
+        datatype = spec[-1]
+        return type(datatype) is MPI.Datatype and datatype.handle not in DTYPES and bool(datatype)
+    return False
+
+
 def integers(values: Any, size: int) -> list[int]:
     """`values`, which must be one integer for each rank."""
-    found = list(map(index, values.tolist() if type(values) is np.ndarray else values))
+    found = [*map(index, values.tolist() if type(values) is np.ndarray else values)]
     if len(found) != size:
         raise ValueError("not one for each rank")
     return found
 
 
 def _is_integer(value: Any) -> bool:
-    return type(value) is not list and hasattr(value, "__index__") and not np.ndim(value)
+    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
 
 
 def _fields(spec: Sequence[Any], pairs: Any) -> Sequence[Any]:
@@ -189,7 +201,7 @@ def _dtype(datatype: Any) -> DType:
     if type(datatype) is str:
         datatype = MPI.Datatype.fromcode(datatype)
     if (dtype := DTYPES.get(datatype.handle)) is None:
-        raise Unsupported(_NO_DTYPE)
+        raise Unsupported(NO_DTYPE)
     return dtype
 
 
@@ -237,13 +249,13 @@ def _adopt(buffer: Any, dtype: DType | None, reach: int | None) -> Array:
 
 def _import(tensor: Any, dtype: DType | None) -> Array:
     """An array that has DLPack or the CUDA array interface in place of the buffer protocol."""
-    memory = MPI.buffer(tensor)
+    memory: Any = MPI.buffer(tensor)
     if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] != _DLPACK_CPU:
         raise Unsupported("the buffer is on a device")
     try:
         return np.frombuffer(memory, np.from_dlpack(tensor).dtype if dtype is None else BYTE)
     except Exception:  # NumPy lacks some of DLPack's types.
-        raise Unsupported(_NO_DTYPE) from None
+        raise Unsupported(NO_DTYPE) from None
 
 
 def _slice(array: Array, start: int, count: int) -> Array:

@@ -21,6 +21,7 @@ class Method:
     """Takes this rank's place, and then the method's arguments."""
     on_mpi: Callable[..., Any]
     parameters: tuple[str, ...]
+    is_on_arrays: bool
     root_at: int | None
     op_at: int | None
     """Their places among the parameters."""
@@ -37,7 +38,8 @@ def _methods(module: ModuleType, names: str) -> dict[str, Method]:
         prepare = getattr(module, name.lower())
         parameters = tuple(inspect.signature(prepare).parameters)[1:]
         places = (parameters.index(each) if each in parameters else None for each in ("root", "op"))
-        found[name] = Method(name, prepare, getattr(MPI.Intracomm, name), parameters, *places)
+        on_mpi, (root_at, op_at) = getattr(MPI.Intracomm, name), places
+        found[name] = Method(name, prepare, on_mpi, parameters, module is arrays, root_at, op_at)
     return found
 
 

@@ -13,7 +13,7 @@ from ..errors import MismatchError, PeerError
 from ..settings import UNSET
 from ..world import init
 from .arrays import Prepared
-from .buffers import Unsupported
+from .buffers import NO_DTYPE, Unsupported, is_derived
 from .calls import Method
 from .settlement import describe, settle
 from .voting import Poll
@@ -67,12 +67,14 @@ class Route:
 
     def prepare(self, method: Method, arguments: tuple[Any, ...]) -> Prepared | str:
         """The call for the ring, or why this rank has none. Local."""
+        if method.is_on_arrays and arguments and is_derived(arguments[0]):
+            return NO_DTYPE
         try:
             return method.prepare(self, *arguments)
         except Unsupported as reason:
             return str(reason)
         except Exception:
-            if method.name.islower():  # The pickler's error: a second try might not repeat it.
+            if not method.is_on_arrays:  # The pickler's error: a second try might not repeat it.
                 raise
             return INVALID
 

@@ -55,7 +55,7 @@ def has_type(method: Method, call: Prepared) -> bool:
 
 def settle(ring: Communicator, mine: Description) -> str:
     """Why MPI is to run the call. Raises MismatchError if MPI does not allow it. Collective."""
-    everyone = [Description(*each) for each in ring.allgather_object(tuple(mine))]
+    everyone = ring.allgather_object(mine)
     reason = next((each.reason for each in everyone if each.reason), None)
     types = {each.dtype for each in everyone if each.has_type}
     fits = len({each[:3] for each in everyone}) == 1 and len(types) <= 1

@@ -12,7 +12,7 @@ from numpy import ndarray
 from .arrays import ARITHMETIC
 from .buffers import DTYPES
 from .calls import ON_ARRAYS
-from .route import DISAGREEMENTS, direct, route_of
+from .route import DISAGREEMENTS, direct, route_of, routes
 
 IN_PLACE, SUM = MPI.IN_PLACE, MPI.SUM
 
@@ -59,6 +59,18 @@ def Reduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) 
         ring.reduce(x, name, root=root, out=out)
     except DISAGREEMENTS as error:
         _recover(self, error, "Reduce", sendbuf, recvbuf, op, root)
+
+
+def Scan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+    if ring is None or name is None or x is None or out is None:
+        return _run(self, "Scan", sendbuf, recvbuf, op)
+    try:
+        ring.scan(x, name, out=out)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Scan", sendbuf, recvbuf, op)
 
 
 def Reduce_scatter_block(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
@@ -141,7 +153,7 @@ def _flat(spec: Any, in_place: Any = None) -> Any:
 
 
 def _run(comm: Any, name: str, *arguments: Any) -> None:
-    route_of(comm).run(ON_ARRAYS[name], arguments)
+    (routes.get(comm.handle) or route_of(comm)).run(ON_ARRAYS[name], arguments)
 
 
 def _recover(comm: Any, error: Exception, name: str, *arguments: Any) -> None:

@@ -52,22 +52,23 @@ class Poll:
             subject += _OPERATORS.get(getattr(arguments[method.op_at], "handle", 0), 0)
         own[0], own[1] = subject & 255, 0 if type(call) is str else _kind(method, call)
         ring.allgather(self._own_array, out=self._all_array)
-        kinds = {own[1]}
-        if everyone != own * self._size:
+        is_unanimous = everyone == own * self._size
+        if not is_unanimous:
             kinds = set(everyone[1::2])
             types = [kind for kind in kinds if 0 < kind < _MATCHES_ANY]
             if len(types) > 1 or everyone[::2] != own[:1] * self._size:
                 raise MismatchError("the ranks vote on different calls")
-        if 0 not in kinds and len({kind % _MATCHES_ANY for kind in kinds}) == 1:
-            self.doubts[name] -= 1
-            if not self.doubts[name]:
-                del self.doubts[name]
-                self._on_change()
-            return None
-        self.doubt(name)
-        if type(call) is str:
-            return call
-        return "another rank cannot run it" if 0 in kinds else DIFFERENT_TYPES
+            is_unanimous = len({kind % _MATCHES_ANY for kind in kinds}) == 1
+        if not own[1] or not is_unanimous:
+            self.doubt(name)
+            if type(call) is str:
+                return call
+            return "another rank cannot run it" if 0 in kinds else DIFFERENT_TYPES
+        self.doubts[name] -= 1
+        if not self.doubts[name]:
+            del self.doubts[name]
+            self._on_change()
+        return None
 
 
 def _kind(method: Method, call: Prepared) -> int:

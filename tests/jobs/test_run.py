@@ -126,7 +126,7 @@ def test_a_timeout_holds_only_if_it_is_set(run_ranks, tmp_path):
     assert "CollectiveTimeoutError" in run_ranks(2, *RUN, path, env={"MPICOLL_TIMEOUT": 50}).stderr
 
 
-@pytest.mark.parametrize("ending", ["", "MPI.Finalize()"], ids=["exit", "finalize"])
+@pytest.mark.parametrize("ending", ["", pytest.param("MPI.Finalize()", marks=pytest.mark.slow)])
 def test_the_profile_names_the_late_rank_and_what_went_to_mpi(run_ranks, tmp_path, ending):
     script = f"""
         import time, numpy as np, mpicoll

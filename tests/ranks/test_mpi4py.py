@@ -12,6 +12,8 @@ import mpicoll
 import mpicoll.mpi
 from mpicoll.conformance import inputs, oracle
 
+pytestmark = pytest.mark.ranks(2, 3, 4)
+
 
 @pytest.fixture(scope="module")
 def MPI(world):
@@ -34,11 +36,11 @@ def wrapped(plain):
 
 @pytest.fixture
 def left(MPI, monkeypatch):
-    """The names of the calls that go to MPI, on communicators of several ranks."""
+    """The names of the calls that go to MPI."""
     from mpicoll.mpi.route import Route
 
     def leave(route, method, *rest):
-        names.extend([method.name] * (route.mpi.size > 1))
+        names.append(method.name)
         return real(route, method, *rest)
 
     names, real = [], Route.leave
@@ -193,7 +195,6 @@ def test_tensors_are_taken_through_dlpack(wrapped, left):
     assert (out.flatten().tolist(), left) == (expected.tolist(), [])
 
 
-@pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "nonblocking"])
 def test_a_derived_datatype_on_one_rank_goes_to_mpi(MPI, wrapped, left, is_blocking):
     with committed(MPI.DOUBLE.Create_vector(4, 1, 3)) as column:
@@ -207,7 +208,6 @@ def test_a_derived_datatype_on_one_rank_goes_to_mpi(MPI, wrapped, left, is_block
     assert left == ["Bcast"] * 3
 
 
-@pytest.mark.mpi(min_size=2)
 def test_a_loop_left_to_mpi_is_settled_once_and_votes_end(MPI, plain, monkeypatch):
     from mpicoll.mpi import route, voting
 
@@ -251,7 +251,6 @@ def test_operators_that_mpicoll_lacks_still_work(MPI, plain, wrapped):
     own.Free()
 
 
-@pytest.mark.mpi(min_size=2)
 def test_ranks_that_differ_get_a_mismatch_and_can_go_on(MPI, wrapped):
     c, size, odd = wrapped, wrapped.size, wrapped.rank == 1
     x, out = np.ones(4 * size), np.zeros(4 * size)
@@ -329,7 +328,6 @@ def test_object_calls_use_mpi4pys_pickler(MPI, wrapped):
     assert found == [b"R%d" % rank for rank in range(wrapped.size)]
 
 
-@pytest.mark.mpi(min_size=2)
 def test_nonblocking_calls_wait_for_no_rank_and_mix_with_mpis_requests(MPI, plain, left):
     comm = mpicoll.mpi.wrap(plain).Dup()
     rank, size = comm.rank, comm.size
@@ -350,7 +348,6 @@ def test_nonblocking_calls_wait_for_no_rank_and_mix_with_mpis_requests(MPI, plai
     comm.Free()
 
 
-@pytest.mark.mpi(min_size=2)
 def test_counts_and_datatypes_may_go_once_a_nonblocking_call_has_begun(MPI, wrapped):
     rank, size = wrapped.rank, wrapped.size
     if rank:
@@ -365,7 +362,6 @@ def test_counts_and_datatypes_may_go_once_a_nonblocking_call_has_begun(MPI, wrap
     assert rank or out.tolist() == np.repeat(np.arange(size) + 1, 2).tolist()
 
 
-@pytest.mark.mpi(min_size=2)
 def test_messages_move_while_a_rank_waits_in_a_collective(wrapped):
     wrapped.Barrier()
     data = np.arange(1 << 20) * (wrapped.rank == 0)
@@ -377,7 +373,6 @@ def test_messages_move_while_a_rank_waits_in_a_collective(wrapped):
     assert request is None or request.Wait()
 
 
-@pytest.mark.mpi(min_size=2)
 def test_derived_communicators_get_a_ring_at_first_use_and_lose_it_when_freed(MPI, wrapped):
     from mpicoll.communicator import by_id
 
@@ -406,7 +401,6 @@ def test_derived_communicators_get_a_ring_at_first_use_and_lose_it_when_freed(MP
         each.Free()
 
 
-@pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "nonblocking"])
 def test_past_the_limit_of_rings_mpi_runs_the_calls(MPI, wrapped, left, monkeypatch, is_blocking):
     monkeypatch.setattr("mpicoll.mpi.route._MOST_RINGS", 0)

@@ -42,7 +42,7 @@ class AfterImport:
                 self._action(module)
 
             spec.loader.exec_module = exec_module
-        return spec  # type: ignore[no-any-return]
+        return spec
 
 
 @functools.cache

@@ -32,7 +32,7 @@ class Profile:
 
     def report(self) -> None:
         """Collective. The rings must have been left, so that no rank waits for this one there."""
-        if self._is_done or self._owner != os.getpid() or lifecycle._aborting:
+        if self._is_done or self._owner != os.getpid() or lifecycle.is_aborting():
             return
         self._is_done = True
         records = [(socket.gethostname(), self._recorder.rows, self._recorder.samples)]
@@ -73,7 +73,7 @@ def summarize(records: list[Record]) -> dict[str, Any]:
     for number, (name, reason) in enumerate(keys):
         found = np.array([rows[name, reason] for _, rows, _ in records if (name, reason) in rows])
         seconds = float(found[:, 3].mean()) / 1e9
-        row = {"call": name, "ranks": len(found), "count": int(found[:, 1].max())}
+        row: dict[str, Any] = {"call": name, "ranks": len(found), "count": int(found[:, 1].max())}
         if reason is not None:
             left.append(row | {"seconds": seconds, "reason": reason})
             continue

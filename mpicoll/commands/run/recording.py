@@ -80,7 +80,7 @@ class Recorder:
                 if name[0] != "_" and name not in _LOCAL and callable(getattr(ring, name)):
                     setattr(ring, name, self._ring_call(ring, name, key, counts))
 
-        Communicator.__init__ = start_and_wrap  # type: ignore[method-assign]
+        Communicator.__init__ = start_and_wrap  # type: ignore[assignment]
 
     def watch_mpi4py(self) -> None:
         """Before the methods are installed."""
