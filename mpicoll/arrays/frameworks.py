@@ -64,7 +64,8 @@ class Framework:
 
     def _require_host(self, tensor: Any) -> None:
         if not self.on_host(tensor):
-            raise TypeError(f"expected a tensor in host memory, got one on {tensor.device}")
+            place = getattr(tensor, "place", None) or tensor.device  # Paddle's may raise.
+            raise TypeError(f"expected a tensor in host memory, got one on {place}")
 
 
 class _Mutable(Framework):
@@ -175,7 +176,7 @@ class Paddle(_Mutable):
     name = "paddle"
 
     def on_host(self, tensor: Any) -> bool:
-        return bool(not tensor._is_initialized() or tensor.place.is_cpu_place())
+        return bool(tensor.place.is_cpu_place())
 
     def check(self, tensor: Any) -> Any:
         if not (tensor.stop_gradient or tensor.is_leaf):

@@ -11,6 +11,7 @@ import numpy as np
 from ..arrays import as_bytes
 from ..arrays.memory import Memory
 from ..communicator import Communicator
+from ..kernels.device.memory import DeviceMemory
 from . import tolerance
 from .cases import MANY, MESSAGES, Setting
 from .compare import Fault, difference, plain
@@ -47,9 +48,11 @@ class Judge:
         self._observations = [each for _ in passes for each in perform(setting, tested, memory)]
         if case.call == "barrier" and time.monotonic() - began < _LATENESS:
             faults.append(Fault("it left the barrier before the last rank had entered"))
+        # In the exact order, mpicoll's own device backends give the very NaN, too.
+        has_latitude = not (exact_order and isinstance(memory, DeviceMemory))
         for turn, (result, damage) in enumerate(self._observations):
             excused, round = None, turn % case.rounds
-            if case.collective.reduces and self._sources:
+            if case.collective.reduces and self._sources and has_latitude:
                 operands = partial(self._operands, round)
                 excused = tolerance.excuse(setting.dtype, case.op, exact_order, operands)
             wrong = difference(result, self._expected[round], excused)

@@ -133,7 +133,7 @@ class Suite:
         report.backend = ring.backend if options.backend == registry.AUTO else options.backend
         self._rings.backend = report.backend  # On a sub-ring, `auto` may stand for another.
         kind = registry.load(report.backend)
-        report.device, report.exact_order = kind.device, kind.exact_order
+        report.device, report.exact_order = kind.device, ring._engine.backends.asked_for.exact_order
         if options.arrays and kind.device == CPU:
             raise BadRequest(f"--arrays is for device backends, and {report.backend} is not one")
         ring.memory(options.arrays)

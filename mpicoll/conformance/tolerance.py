@@ -1,7 +1,7 @@
 """Where a reduction may differ from the reference's bits, and by how much.
 
-Any backend may give another NaN. One without `exact_order` may add and multiply in any order, so
-its result must lie within a forward error bound of the exact one, worked out in long double.
+A plug-in may give another NaN. A backend without `exact_order` may add and multiply in any order,
+so its result must lie within a forward error bound of the exact one, worked out in long double.
 """
 
 from collections.abc import Callable, Sequence

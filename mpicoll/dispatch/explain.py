@@ -36,4 +36,4 @@ def explain(engine: Engine, name: str, x: Any, op: Any) -> Choice:
     reduction = (
         dtypes.check_reduction(reductions.name_of(op), dtype) if collective.reduces else None
     )
-    return engine.backends.choose(collective, operand.device, dtype, reduction)
+    return engine.backends.choose(collective, operand.device, dtype, reduction, operand.memory)

@@ -45,6 +45,7 @@ class Choice(NamedTuple):
         return f"{self.backend} ({self.path}): {self.reason}"
 
 
+@cache
 def _built_in() -> dict[str, EntryPoint]:
     return {name: EntryPoint(name, value, ENTRY_POINT_GROUP) for name, value in _BUILT_IN.items()}
 
@@ -52,6 +53,9 @@ def _built_in() -> dict[str, EntryPoint]:
 @cache
 def _plug_ins() -> dict[str, EntryPoint]:
     return {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+_loaded = cache(EntryPoint.load)
 
 
 def names() -> list[str]:
@@ -69,7 +73,7 @@ def load(name: str) -> type[Backend]:
     check_name(name)
     point = _built_in().get(name) or _plug_ins()[name]
     try:
-        found = point.load()
+        found = _loaded(point)
     except Exception as error:
         raise UnavailableError(f"{point.value} does not load: {error!r}") from error
     if not (isinstance(found, type) and issubclass(found, Backend)):
@@ -196,10 +200,12 @@ class Backends:
     ) -> Choice:
         """The backend for a call on `device`. The path may depend on the `memory`. Local."""
         if (name := self._by_device.get(device)) is not None:
-            path, reason = self.started[name].supports(collective, dtype, reduction)
+            extra: Any = (memory,) if name in _DEVICES else ()
+            path, reason = self.started[name].supports(collective, dtype, reduction, *extra)
         else:
             name, kind = next(_for_devices(device))
-            path, reason = kind.foresee(collective, dtype, reduction)
+            extra = (memory, self._group) if name in _DEVICES else ()
+            path, reason = kind.foresee(collective, dtype, reduction, *extra)
         if path is not None:
             notes = self._passed_over if device == CPU else []
             return Choice(name, path, "; ".join([reason, *notes]))
@@ -239,7 +245,8 @@ class Backends:
             return found
 
         try:
-            kind = together(self._group, probed)
+            is_proven = name in self._group.ring.probed
+            kind = load(name) if is_proven else together(self._group, probed)
             backend = together(self._group, lambda: kind(self._group))
         except UnavailableError as error:
             raise UnavailableError(f"backend {name!r} cannot start: {error}") from None

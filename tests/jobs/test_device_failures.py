@@ -14,7 +14,7 @@ from tests.standins import Controls
 vendor = sys.argv[1]
 comm = mpicoll.init(backend=vendor, timeout=60)
 memory, controls = comm.memory(), Controls(vendor)
-x = memory.from_host(np.ones(4, np.float32))
+x = memory.from_host(np.ones(4, np.int32))
 comm.barrier()
 
 def report(call):

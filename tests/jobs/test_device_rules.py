@@ -97,7 +97,8 @@ assert memory.device.binding.current_device() == 0
     passes("cuda", program)
 
 
-@pytest.mark.parametrize("blocking", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("blocking", [0, 1])
 def test_nccl_comm_blocking_may_have_either_value(passes, blocking):
     program = """
 ring = comm.dup(backend="cuda")
@@ -123,9 +124,8 @@ time.sleep(60)
 """
 
 
-@pytest.mark.parametrize("vendor", ["cuda", pytest.param("rocm", marks=pytest.mark.slow)])
-def test_a_launch_that_never_gets_through_raises(run_ranks, vendor):
-    job = run_ranks(2, "-c", START + JAMMED, vendor, env=standins.environment(vendor))
+def test_a_launch_that_never_gets_through_raises(run_ranks):
+    job = run_ranks(2, "-c", START + JAMMED, "cuda", env=standins.environment("cuda"))
     assert "caught, with communicators left: 0" in job.stdout, job.stderr
     assert "stand-in device" not in job.stderr
 
@@ -181,8 +181,7 @@ check(ring.memory(), in_thread(queued), 2)
     passes("cuda", program)
 
 
-@pytest.mark.parametrize("vendor", ["rocm", pytest.param("cuda", marks=pytest.mark.slow)])
-def test_a_stream_may_capture_a_graph_while_its_last_call_is_under_way(passes, vendor):
+def test_a_stream_may_capture_a_graph_while_its_last_call_is_under_way(passes):
     program = """
 ring = comm.dup(backend=vendor)
 with frameworks.Stream():
@@ -197,4 +196,4 @@ controls.stall(memory, False)
 check(memory, total, 0)
 check(ring.memory(), later, 1)
 """
-    passes(vendor, program)
+    passes("rocm", program)

@@ -14,6 +14,8 @@ from tests import standins
 from tests.harness.jobs import run
 
 COMMAND = ("-m", "mpicoll", "conformance", "--no-progress")
+SOME_CASES = ("--case=allreduce/*/531", "--case=*/float32/*67")
+VENDOR_ORDER = {"MPICOLL_DEVICE_ORDER": "vendor"}
 
 
 def conform(run_ranks, ranks, *words, env):
@@ -22,6 +24,7 @@ def conform(run_ranks, ranks, *words, env):
     assert job.returncode == 0, job.stdout[-5000:] + job.stderr[-5000:]
     report = json.loads(job.stdout)
     assert report["ok"]
+    assert report["exact_order"] == ("MPICOLL_DEVICE_ORDER" not in env)
     assert {case["status"] for case in report["cases"]} == {"passed"}
     return report["cases"]
 
@@ -29,37 +32,63 @@ def conform(run_ranks, ranks, *words, env):
 def assert_whole_suite(cases):
     on_devices = (c for c in select(False) if c.memory == "private" and c.layout != "read-only")
     assert [case["id"] for case in cases] == [case.id for case in on_devices]
-    assert {case["path"] for case in cases} == {"native", "widened", "staged"}
+
+
+def paths(cases):
+    return {case["path"] for case in cases} - {"fallback"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("vendor", standins.VENDORS)
-def test_the_whole_suite_passes_through_the_real_binding(run_ranks, vendor, ranks):
-    env = standins.environment(vendor)
-    assert_whole_suite(conform(run_ranks, ranks, *COMMAND, "--backend", vendor, env=env))
+def test_the_whole_suite_passes_bit_for_bit_through_the_real_binding(run_ranks, vendor):
+    cases = conform(run_ranks, 3, *COMMAND, "--backend", vendor, env=standins.environment(vendor))
+    assert_whole_suite(cases)
+    assert paths(cases) == {"native", "staged"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["cupy", "torch"])
-def test_the_whole_suite_passes_with_a_frameworks_arrays(run_ranks, library):
+@pytest.mark.parametrize("vendor", standins.VENDORS)
+def test_the_whole_suite_passes_in_the_vendors_order(run_ranks, vendor):
+    env = standins.environment(vendor) | VENDOR_ORDER
+    cases = conform(run_ranks, 3 if vendor == "cuda" else 2, *COMMAND, "--backend", vendor, env=env)
+    assert_whole_suite(cases)
+    assert paths(cases) == {"native", "widened", "staged"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("library", "vendor"), [("cupy", "cuda"), ("torch", "rocm")])
+def test_the_whole_suite_passes_with_a_frameworks_arrays(run_ranks, library, vendor):
     pytest.importorskip("torch")
-    program = f"{standins.GPU_HOST}from mpicoll import cli; cli.main()"
-    words = (*COMMAND[2:], "--backend=cuda", "--arrays", library)
-    env = standins.environment("cuda") | {"OMP_NUM_THREADS": 1}
-    assert_whole_suite(conform(run_ranks, 2, "-c", program, *words, env=env))
+    program = f"{standins.gpu_host(vendor)}from mpicoll import cli; cli.main()"
+    words = (*COMMAND[2:], "--backend", vendor, "--arrays", library)
+    env = standins.environment(vendor) | {"OMP_NUM_THREADS": 1}
+    assert_whole_suite(cases := conform(run_ranks, 2, "-c", program, *words, env=env))
+    assert paths(cases) == ({"native", "widened"} if library == "cupy" else {"native"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("library", "vendor"), [("cupy", "rocm"), ("torch", "cuda")])
+def test_a_frameworks_kernels_widen_for_the_vendors_order(run_ranks, library, vendor):
+    pytest.importorskip("torch")
+    program = f"{standins.gpu_host(vendor)}from mpicoll import cli; cli.main()"
+    words = (*COMMAND[2:], "--backend", vendor, "--arrays", library, *SOME_CASES)
+    env = standins.environment(vendor) | VENDOR_ORDER | {"OMP_NUM_THREADS": 1}
+    cases = conform(run_ranks, 2, "-c", program, *words, env=env)
+    assert paths(cases) == {"native", "widened", "staged"}
 
 
 @pytest.mark.parametrize("vendor", standins.VENDORS)
 def test_every_dtype_and_reduction_passes(run_ranks, vendor):
-    words = ("--backend", vendor, "--case=allreduce/*/531", "--case=*/float32/*67")
-    cases = conform(run_ranks, 2, *COMMAND, *words, env=standins.environment(vendor))
-    assert {case["path"] for case in cases} == {"native", "widened", "staged"}
+    env = standins.environment(vendor)
+    cases = conform(
+        run_ranks, 2 + (vendor == "cuda"), *COMMAND, "--backend", vendor, *SOME_CASES, env=env
+    )
+    assert paths(cases) == {"native", "staged"}
 
 
 def test_require_native_fails_what_is_widened_or_staged(run_ranks):
     words = ("--backend=mlu", "--require-native", "--case=allreduce/float*/sum/531", "--json")
-    job = run_ranks(2, *COMMAND, *words, env=standins.environment("mlu"))
+    job = run_ranks(2, *COMMAND, *words, env=standins.environment("mlu") | VENDOR_ORDER)
     assert job.returncode == 1
     report, _ = json.JSONDecoder().raw_decode(job.stdout)
     assert {case["dtype"]: (case["path"], case["status"]) for case in report["cases"]} == {
@@ -118,6 +147,14 @@ def test_a_missing_or_broken_library_is_named(tmp_path):
     (tmp_path / "libcncl.so").unlink()
     (tmp_path / "libcncl.so").symlink_to(standins.folder("xpu") / "libbkcl.so")
     assert "it has no cnclGetCliqueId" in refusal("mlu", **env)
+
+
+def test_rocm_names_what_it_lacks(tmp_path):
+    env = {binding.PATH_VARIABLE: tmp_path, "ROCM_PATH": tmp_path / "rocm"}
+    (tmp_path / "libamdhip64.so.6").symlink_to(standins.folder("rocm") / "libamdhip64.so.6")
+    line = refusal("rocm", **env)
+    assert f"found no librccl.so.1 or librccl.so in {tmp_path}, {tmp_path}/rocm/lib" in line
+    assert "it is HIP 5, not 6 or newer" in refusal("rocm", **env, STANDIN_HIP_VERSION=50221153)
 
 
 def test_a_shim_that_cannot_be_compiled_is_explained(tmp_path):

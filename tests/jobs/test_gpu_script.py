@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from itertools import product
 
 import pytest
 
@@ -11,9 +12,10 @@ from tests import standins
 from tests.harness.jobs import ROOT, run
 
 SCRIPT = [sys.executable, ROOT / "benchmarks" / "gpu.py"]
+GPU_HOST = standins.gpu_host()
 
 
-def run_script(folder, gpus, *words, start_up=standins.GPU_HOST):
+def run_script(folder, gpus, *words, start_up=GPU_HOST):
     """Each Python process of the run begins with `start_up`."""
     (folder / "sitecustomize.py").write_text(start_up)
     env = os.environ | standins.environment("cuda")
@@ -37,10 +39,15 @@ def test_every_layout_is_checked_with_each_library_and_timed(tmp_path):
     # The stand-ins' speeds mean nothing.
     assert job.returncode == (4 if "MISSED" in job.stdout else 0), job.stdout + job.stderr[-5000:]
     for layout in ("alone", "shared", "staged", "apart"):
-        for library in ("cupy", "torch"):
-            cases = json.loads((tmp_path / f"{layout}-{library}.json").read_text())["cases"]
-            assert {case["status"] for case in cases} == {"passed"}
-            assert ({case["path"] for case in cases} == {"staged"}) == (layout == "staged")
-    paths = re.findall(r"^bfloat16 +4194304  (\w+) +\d", job.stdout, re.M)
-    assert paths == ["widened", "widened", "staged", "widened"]
-    assert len(re.findall(r"^float32 +4194304  native.* target 1.05", job.stdout, re.M)) == 2
+        for library, order in product(("cupy", "torch"), ("exact", "vendor")):
+            if (layout, order) == ("staged", "vendor"):
+                continue
+            report = json.loads((tmp_path / f"{layout}-{library}-{order}.json").read_text())
+            assert report["exact_order"] == (order == "exact")
+            assert {case["status"] for case in report["cases"]} == {"passed"}
+            paths = {case["path"] for case in report["cases"]} - {"fallback"}
+            assert (paths == {"staged"}) == (layout == "staged")
+    paths = re.findall(r"^bfloat16 +4194304  (\w+) +(\w+) +\d", job.stdout, re.M)
+    assert paths == [("native", "widened")] * 2 + [("staged", "staged"), ("native", "widened")]
+    assert len(re.findall(r"^float32 +4194304 .* target 1.25.* target 1.05", job.stdout, re.M)) == 2
+    assert len(re.findall(r"^float16 +4194304 .* exact/vendor", job.stdout, re.M)) == 2

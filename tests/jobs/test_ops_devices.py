@@ -22,13 +22,12 @@ def restore(array):
 def transposed(array):
     return memory.from_host(array.T).transpose(*range(array.ndim)[::-1])
 
-# Beyond two ranks, a vendor's own order of summing floats would show.
-dtypes = ["float16", "float32"] if comm.size == 2 else ["int32"]
+dtypes = ["float16", "float32"]
 check_converted(comm, memory.from_host, restore, dtypes)
 check_converted(comm, transposed, restore, dtypes[-1:])
 
 # While the compute stream is held up, only the operators that make the host wait do so.
-ones = memory.from_host(np.ones(4, "float32"))
+ones = memory.from_host(np.ones(4, "int32"))
 for drain in (ops.c_sync_calc_stream, ops.barrier):
     memory.synchronize()
     controls.stall(memory)
@@ -50,7 +49,7 @@ for drain in (ops.c_sync_calc_stream, ops.barrier):
         ("cuda", 2),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
-            for each in [("cuda", 3), ("mlu", 2), ("xpu", 2)]
+            for each in [("cuda", 3), ("rocm", 2), ("mlu", 2), ("xpu", 2)]
         ),
     ],
 )

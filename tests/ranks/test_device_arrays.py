@@ -110,15 +110,16 @@ def test_results_come_back_in_the_callers_type(comm, library):
 
 
 def test_widening_uses_the_librarys_kernels_and_not_the_host(comm, library):
-    memory = comm.memory(library)
+    memory, ring = comm.memory(library), comm.dup(device_order="vendor")
     for dtype, op in [("float16", "max"), ("float64", "min"), ("uint16", "prod"), ("bool", "bxor")]:
         inputs = everyone(comm, (300,), dtype)
         x, before = upload(memory, inputs[comm.rank]), comm.controls.calls("cudaMemcpyAsync")
-        result = comm.allreduce(x, op)
+        result = ring.allreduce(x, op)
         assert comm.controls.calls("cudaMemcpyAsync") == before
         found, wanted = memory.to_host(result), expected(comm, "allreduce", inputs, op=op)
         assert_same(found == found, wanted == wanted)
         assert_same(found[wanted == wanted], wanted[wanted == wanted], dtype)
+    ring.close()
 
 
 def test_take_uses_the_librarys_kernels(comm, library):
@@ -186,7 +187,7 @@ def test_many_arrays_are_fused(comm):
 @pytest.mark.mpi(min_size=2)
 def test_ranks_that_disagree_raise_before_any_vendor_call(comm):
     memory = comm.memory()
-    out, before = memory.from_host(np.full(8, 7, np.float32)), comm.controls.calls("ncclAllReduce")
+    out, before = memory.from_host(np.full(8, 7, np.float32)), comm.controls.calls("launches")
     x = memory.from_host(np.ones(8, np.float32))
     with pytest.raises(mpicoll.MismatchError, match=r"float32 \(8,\) on cuda"):
         comm.allreduce(x, out=out) if comm.rank else comm.allreduce(np.ones(8, np.float32))
@@ -194,7 +195,7 @@ def test_ranks_that_disagree_raise_before_any_vendor_call(comm):
         comm.allreduce(x, "sum" if comm.rank else "max", out=out)
     with pytest.raises(mpicoll.PeerError if comm.rank else ValueError, match="out has shape"):
         comm.allreduce(x, out=out if comm.rank else out[:3])
-    assert comm.controls.calls("ncclAllReduce") == before
+    assert comm.controls.calls("launches") == before
     assert memory.to_host(out).tolist() == [7] * 8
     assert memory.to_host(comm.allreduce(x)).tolist() == [comm.size] * 8
 

@@ -21,9 +21,12 @@ FILES = {
     "xpu": ["libxpurt.so", "libbkcl.so"],
 }
 VENDORS = list(FILES)
-GPU_HOST = "from tests.standins.frameworks import pretend_gpu_host; pretend_gpu_host()\n"
-"""The start of a program that is to find CuPy, and PyTorch's build for CUDA."""
 _MACHINE = ["runtime", "collectives", "arithmetic"]
+
+
+def gpu_host(vendor="cuda"):
+    """The start of a program that is to find CuPy, and PyTorch's build for the vendor's GPUs."""
+    return f"from tests.standins import frameworks; frameworks.pretend_gpu_host({vendor!r})\n"
 
 
 def nvidia_folder(name):
@@ -77,10 +80,12 @@ def paddle_environment():
     libraries = folder("mlu")
     (plug_ins := libraries.parent / "paddle").mkdir(exist_ok=True)
     if not (plug_in := plug_ins / "libpaddle_mlu.so").exists():
-        headers = Path(spec.origin).parent / "include"
-        options = ["-std=c++17", "-shared", "-fPIC", f"-I{headers}", "-o", plug_in]
-        sources = [HERE / "paddle_mlu.cpp", libraries / FILES["mlu"][0]]
-        subprocess.run(["c++", *options, *sources], check=True)
+        paddle = Path(spec.origin).parent
+        options = ["-std=c++17", "-shared", "-fPIC", "-w", "-DPADDLE_WITH_CUSTOM_DEVICE"]
+        options += [f"-I{paddle / 'include'}", f"-I{paddle / 'include' / 'third_party'}"]
+        inputs = [HERE / "paddle_mlu.cpp", libraries / FILES["mlu"][0]]
+        inputs += [paddle / "libs" / "libphi_core.so", f"-Wl,-rpath,{paddle / 'libs'}"]
+        subprocess.run(["c++", *options, *inputs, "-o", plug_in], check=True)
     return environment("mlu") | {"CUSTOM_DEVICE_ROOT": plug_ins}
 
 

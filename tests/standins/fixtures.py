@@ -8,20 +8,20 @@ from tests import standins
 from tests.standins import frameworks
 
 
-def _ring_on(vendor, world):
+def _ring_on(vendor, world, **settings):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in standins.environment(vendor).items():
             patch.setenv(name, value)
         patch.setenv("STANDIN_HOST", str(world.hosts.index(world.hosts[world.rank])))
-        with world.dup(backend=vendor) as ring:
+        with world.dup(backend=vendor, **settings) as ring:
             ring.vendor, ring.controls = vendor, standins.controls(vendor)
             yield ring
 
 
 @pytest.fixture(scope="module", params=standins.VENDORS)
 def device_comm(request, world):
-    """A ring on each vendor's stand-in, with `.vendor` and `.controls`. See `.memory()`."""
-    yield from _ring_on(request.param, world)
+    """A ring in each vendor's order, with `.vendor` and `.controls`. See `.memory()`."""
+    yield from _ring_on(request.param, world, device_order="vendor")
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def pretence():
 
 @pytest.fixture(scope="module")
 def cuda_comm(world, pretence):
-    """The same, for what does not depend on the vendor. Do not use both in one module."""
+    """The same with default settings, on one vendor. Do not use both in one module."""
     yield from _ring_on("cuda", world)
 
 

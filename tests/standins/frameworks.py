@@ -156,7 +156,7 @@ class ndarray:
 
     def __getitem__(self, key):
         if isinstance(key, ndarray):
-            return _kernel(operator.getitem)(self, key)
+            return kernel(operator.getitem)(self, key)
         return self._viewed(self._values[key])
 
     def __setitem__(self, key, value):
@@ -167,7 +167,7 @@ class ndarray:
 
     def astype(self, dtype):
         flushes = np.dtype(np.float64) in (self.dtype, dtype)
-        return _kernel(lambda values: values.astype(dtype), flushes)(self)
+        return kernel(lambda values: values.astype(dtype), flushes)(self)
 
     def __dlpack_device__(self):
         return dlpack.ROCM if gpu.vendor == "rocm" else dlpack.CUDA, self.device.id
@@ -191,8 +191,8 @@ def _flushed(values):
     return values
 
 
-def _kernel(function, is_arithmetic=False):
-    def kernel(*arguments):
+def kernel(function, is_arithmetic=False):
+    def launch(*arguments):
         with np.errstate(all="ignore"):
             operands = map(_computed, arguments)
             if is_arithmetic:
@@ -202,13 +202,13 @@ def _kernel(function, is_arithmetic=False):
         (result := ndarray(values.shape, values.dtype))._values[...] = values
         return result
 
-    return kernel
+    return launch
 
 
 for _name in ("and", "or", "xor", "rshift", "invert", "eq", "ne", "lt", "neg", "abs"):
-    setattr(ndarray, f"__{_name}__", _kernel(getattr(np.ndarray, f"__{_name}__")))
+    setattr(ndarray, f"__{_name}__", kernel(getattr(np.ndarray, f"__{_name}__")))
 for _name in ("add", "sub", "rsub", "mul", "truediv"):
-    setattr(ndarray, f"__{_name}__", _kernel(getattr(np.ndarray, f"__{_name}__"), True))
+    setattr(ndarray, f"__{_name}__", kernel(getattr(np.ndarray, f"__{_name}__"), True))
 
 
 def _copyto(target, source, casting):
@@ -220,7 +220,7 @@ cupy = ModuleType("cupy")
 cupy.ndarray = cupy.empty = ndarray
 cupy.copyto = _copyto
 for _name in ("where", "maximum", "minimum", "full_like", "stack", "round"):
-    setattr(cupy, _name, _kernel(getattr(np, _name)))
+    setattr(cupy, _name, kernel(getattr(np, _name)))
 cupy.cuda = SimpleNamespace(
     Stream=Stream,
     Device=_Device,
@@ -334,6 +334,10 @@ def pretend_gpu_host(vendor="cuda"):
     patch.setattr(torch.cuda, "synchronize", drain)
     # PyTorch's NCCL backend is compiled in, so a ring of mpicoll's own takes its place.
     rings, dist = [], torch.distributed
+
+    def new_ring():
+        return mpicoll.init().dup(device_order="vendor")
+
     patch.setattr(dist, "is_nccl_available", lambda: True)
-    patch.setattr(dist, "init_process_group", lambda *_, **__: rings.append(mpicoll.init().dup()))
+    patch.setattr(dist, "init_process_group", lambda *_, **__: rings.append(new_ring()))
     patch.setattr(dist, "all_reduce", lambda x: rings[0].allreduce(x, out=x))

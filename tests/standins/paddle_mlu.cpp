@@ -1,9 +1,10 @@
-// A custom-device plug-in that gives the real Paddle the stand-in MLU. It has no kernels.
-#include <array>
+// A custom-device plug-in that gives the real Paddle the stand-in MLU. It has the one kernel
+// that Paddle insists on; for the others Paddle falls back to those of the CPU.
 #include <cstdint>
 #include <cstring>
 
 #include "paddle/phi/backends/device_ext.h"
+#include "paddle/phi/capi/all.h"
 
 extern "C" {
 int cnrtGetDeviceCount(unsigned*), cnrtGetDevice(int*), cnrtSetDevice(int);
@@ -48,7 +49,26 @@ C_Status copy_now(C_Device device, void* target, const void* source, size_t size
   return copy<to_device, from_device>(device, nullptr, target, source, size);
 }
 
+template <typename T>
+void contiguous(const phi::Context& context, const phi::DenseTensor& input, phi::DenseTensor* out) {
+  auto lengths = input.dims(), steps = input.strides(), dense = steps;
+  for (int64_t axis = lengths.size(), step = 1; axis--; step *= lengths[axis]) dense[axis] = step;
+  out->Resize(lengths), out->set_strides(dense), out->set_offset(0);
+  T* target = (T*)standin_backing(context.Alloc<T>(out));
+  if (!input.numel()) return;
+  standin_drain(((C_Stream)context.stream())->queue);
+  const T* source = (T*)standin_backing(input.data<T>());
+  for (int64_t i = 0; i < input.numel(); i++) {
+    int64_t place = 0;
+    for (size_t axis = 0; axis < lengths.size(); axis++) place += i / dense[axis] % lengths[axis] * steps[axis];
+    target[i] = source[place];
+  }
+}
+
 }  // namespace
+
+PD_BUILD_PHI_KERNEL(contiguous, mlu, ALL_LAYOUT, contiguous, bool, int8_t, int16_t, int32_t, int64_t,
+                    float, double) {}
 
 // clang-format off
 void InitPlugin(CustomRuntimeParams* params) {

@@ -13,6 +13,7 @@ from . import dlpack, libraries
 from .array import DeviceArray
 from .binding import DEFAULT_STREAM, Binding
 from .dlpack import ArrayDescription
+from .known_libraries import library_of
 from .libraries import ArrayLibrary
 from .memory import DeviceMemory
 from .runtime import device_of
@@ -41,7 +42,7 @@ def adopt(value: Any, vendors: Vendors) -> Operand:
         _refuse_capture(memory := value.memory.now())
         array = value.at(0, value.shape, value.dtype, value.strides)
         array.memory = memory
-    elif (library := libraries.library_of(value)) is not None:
+    elif (library := library_of(value)) is not None:
         if library.device is None:
             memory_of(library, _vendor_for(vendors(library.kind), library.kind))
         _refuse_capture(memory := DeviceMemory(library))

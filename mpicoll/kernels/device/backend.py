@@ -1,4 +1,4 @@
-"""The backend for any vendor: in its library where that keeps the contract, else round about."""
+"""The backend for any vendor: which way each call goes, and on which devices."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,20 +10,20 @@ from ...collectives import ALLREDUCE, BARRIER, Collective
 from ...dtypes import DType
 from ...errors import UnavailableError
 from ...transport.group import RingGroup
-from . import libraries, methods
+from . import known_libraries, libraries, vendor_order
 from .adoption import memory_of
-from .array import DeviceArray
 from .binding import Binding
-from .connection import VendorConnection, advertised, offered
+from .connection import Natives, VendorConnection, advertised, offered
+from .exact_order import ExactReduction
 from .launches import LaunchLock
-from .memory import Conversion, DeviceMemory
-from .methods import VendorReduction
-from .pieces import COLLECTIVES, pieces
+from .memory import DeviceMemory
+from .pieces import COLLECTIVES
 from .staging import stage
 from .timeline import Timeline
+from .trials import verdict_on
+from .vendor_order import WIDENED_BYTES, VendorReduction
 
-_WIDENED_BYTES = 64 << 20
-TOKEN = np.dtype(np.float32)
+TOKEN = np.dtype(np.int32)
 _REDUCTIONS = (None, "sum", "prod", "max", "min", "avg", "band", "bor", "bxor")
 _THROUGH_HOST = "so it goes through pinned host memory to the CPU backend"
 
@@ -32,7 +32,6 @@ class DeviceBackend(Backend):
     """A vendor's subclass names its `vendor` binding and its `device` type, and nothing else."""
 
     vendor: ClassVar[type[Binding]]
-    exact_order = False
     in_place = True
     group: RingGroup
     memory: DeviceMemory
@@ -50,16 +49,23 @@ class DeviceBackend(Backend):
         ]
 
     @classmethod
-    def foresee(cls, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+    def foresee(
+        cls,
+        collective: Collective,
+        dtype: DType,
+        reduction: str | None,
+        memory: Any = None,
+        group: RingGroup | None = None,
+    ) -> Support:
         binding = cls.vendor.load()
         if refusal := _unknown(collective, reduction):
             return refusal
         if reduction is None:
             path, reason = _moving(binding, collective, offered(binding))
         else:
-            path, reason = methods.choose(dtype, reduction, 1, advertised(binding), binding.title)[
-                :2
-            ]
+            exact, ranks = (True, 2) if group is None else (_is_exact(group), group.size)
+            method = _method(binding, advertised(binding, exact), exact, ranks, dtype, reduction)
+            path, reason = _reducing(binding, method, ranks, dtype, reduction, memory)
         return Support(
             path, f"{reason}; the first call on {cls.device} may find that it must stage"
         )
@@ -67,13 +73,14 @@ class DeviceBackend(Backend):
     def __init__(self, group: RingGroup) -> None:
         super().__init__(group)
         self.binding = self.vendor.load()
+        self.exact_order = _is_exact(group)  # type: ignore[misc]
         self.timeline = Timeline.of(group.ring)
         self._launching = LaunchLock(group, group.ring.ring_id)
         self.connection: VendorConnection | None = None
         """For the devices that the ranks now use, unless the library cannot join those."""
         self._obstacle = f"{self.binding.title} has not connected"
         self._connections: dict[tuple[int, ...], VendorConnection | str] = {}
-        self._methods: dict[tuple[DType, str], VendorReduction] = {}
+        self._methods: dict[tuple[DType, str], VendorReduction | None] = {}
         self._ordinals: Sequence[int | None] = ()
         # The rank's place on its host in the whole job, so that all its rings pick one device.
         family = group.ring.family
@@ -86,7 +93,9 @@ class DeviceBackend(Backend):
             return self.memory.now()
         device = self.memory.device
         with device:
-            return memory_of(libraries.named(library, self.device, device.ordinal), self.binding)
+            return memory_of(
+                known_libraries.named(library, self.device, device.ordinal), self.binding
+            )
 
     def place(self, ordinals: Sequence[int | None]) -> None:
         if ordinals == self._ordinals:
@@ -103,33 +112,42 @@ class DeviceBackend(Backend):
         mine = {} if self.connection is None else {self.memory.device: self.connection}
         self.timeline.active = others | mine
 
-    def supports(self, collective: Collective, dtype: DType, reduction: str | None) -> Support:
+    def supports(
+        self, collective: Collective, dtype: DType, reduction: str | None, memory: Any = None
+    ) -> Support:
+        """The path of a reduction depends on the kernels that come with the arrays' `memory`."""
         if refusal := _unknown(collective, reduction):
             return refusal
         if self.connection is None:
             return Support("staged", f"{self._obstacle}, {_THROUGH_HOST}")
         if reduction is None:
             return _moving(self.binding, collective, self.connection.operations)
-        path, reason = self._method(dtype, reduction)[:2]
-        return Support(path, f"{reason}, {_THROUGH_HOST}" if path == "staged" else reason)
+        method = self._method(dtype, reduction)
+        return _reducing(self.binding, method, self.group.size, dtype, reduction, memory)
 
     def run(self, call: Call, x: Any, out: Any) -> None:
         """Queue any collective but the barrier."""
         if not call.block * call.dtype.itemsize:
             return
-        memory = (x if out is None else out).memory
-        if self.connection is None:
-            stage(self.group, memory, call, x, out)
+        group, connection, memory = self.group, self.connection, (x if out is None else out).memory
+        if connection is None:
+            stage(group, memory, call, x, out)
         elif call.reduction is None:
             with self._launching:
-                self.connection.move(call, x, out, memory)
-        elif (method := self._method(call.dtype, call.reduction)).path == "staged":
-            stage(self.group, memory, call, x, out)
-        else:
-            if method.seen != call.dtype:
-                x, out = x.view(method.seen), None if out is None else out.view(method.seen)
+                connection.move(call, x, out, memory)
+        elif (method := self._method(call.dtype, call.reduction)) is None:
+            if group.size == 1:
+                memory.copy(out, x)
+                return
+            reduce = getattr(ExactReduction(group, connection, memory, call), call.collective.name)
             with self._launching:
-                self._reduce(call, x, out, method, memory)
+                reduce(x, out)
+        elif method.path == "staged":
+            stage(group, memory, call, x, out)
+        else:
+            chunk_bytes = group.ring.settings.chunk(WIDENED_BYTES)
+            with self._launching:
+                vendor_order.reduce(connection, memory, method, call, x, out, chunk_bytes)
 
     allreduce = reduce = reduce_scatter = broadcast = allgather = gather = scatter = alltoall = run
     allgatherv = gatherv = scatterv = alltoallv = run
@@ -172,7 +190,7 @@ class DeviceBackend(Backend):
             return f"{sharing} share one device, which {binding.title} refuses"
         with self._launching:
             try:
-                connection = VendorConnection(group, device)
+                connection = VendorConnection(group, device, advertised(binding, self.exact_order))
             except UnavailableError as error:
                 raise UnavailableError(f"backend {self.device!r} cannot start: {error}") from None
             self.timeline.connections.append(connection)
@@ -181,35 +199,43 @@ class DeviceBackend(Backend):
                 connection.try_reductions(call, memory, self.timeline.add)
         return connection
 
-    def _method(self, dtype: DType, reduction: str) -> VendorReduction:
-        if (method := self._methods.get((dtype, reduction))) is None:
+    def _method(self, dtype: DType, reduction: str) -> VendorReduction | None:
+        if (key := (dtype, reduction)) not in self._methods:
             assert self.connection is not None
-            natives, title = self.connection.natives, self.binding.title
-            method = methods.choose(dtype, reduction, self.group.size, natives, title)
-            self._methods[dtype, reduction] = method
-        return method
+            facts = self.binding, self.connection.natives, self.exact_order, self.group.size
+            self._methods[key] = _method(*facts, *key)
+        return self._methods[key]
 
-    def _reduce(
-        self, call: Call, x: Any, out: Any, method: VendorReduction, memory: DeviceMemory
-    ) -> None:
-        assert self.connection is not None
-        reduce, reduction, on_bits = self.connection.reduce, method.reduction, method.on_bits
-        if method.encode is None:
-            reduce(call, x, out, reduction, memory)
-            if method.decode is not None and out is not None:
-                memory.convert(method.decode, out, out, on_bits)
-            return
-        decode: Conversion = method.decode  # type: ignore[assignment]
-        nbytes = self.group.ring.settings.chunk(_WIDENED_BYTES) * x.itemsize // method.wire.itemsize
-        for part, sent, received in pieces(call, x, out, nbytes):
-            wide = result = memory.scratch((sent.length,), method.wire)
-            for place, packed in sent.parts:
-                memory.convert(method.encode, _cut(wide, packed), x[place], on_bits)
-            if call.collective.splits:
-                result = memory.scratch((received.length,), method.wire)
-            reduce(part, wide, None if out is None else result, reduction, memory)
-            for place, packed in received.parts:
-                memory.convert(decode, out[place], _cut(result, packed), on_bits)
+
+def _is_exact(group: RingGroup) -> bool:
+    return group.ring.settings.device_order == "exact"
+
+
+def _method(
+    binding: Binding, natives: Natives, exact: bool, ranks: int, dtype: DType, reduction: str
+) -> VendorReduction | None:
+    """How the vendor's library reduces, or None if it is only to move the data."""
+    if exact and (dtype, reduction) not in natives:
+        return None
+    return vendor_order.choose(dtype, reduction, ranks, natives, binding.title)
+
+
+def _reducing(
+    binding: Binding,
+    method: VendorReduction | None,
+    ranks: int,
+    dtype: DType,
+    reduction: str,
+    memory: Any,
+) -> Support:
+    if method is not None:
+        path, reason = method[:2]
+        return Support(path, f"{reason}, {_THROUGH_HOST}" if path == "staged" else reason)
+    if ranks == 1:
+        return Support("native", "on one rank it is a copy")
+    library = memory.library if isinstance(memory, DeviceMemory) else libraries.own(binding.kind, 0)
+    path, reason, _ = verdict_on(library, dtype, reduction)
+    return Support(path, f"{binding.title} exchanges the blocks, and {reason}")
 
 
 def _unknown(collective: Collective, reduction: object) -> Support | None:
@@ -219,11 +245,6 @@ def _unknown(collective: Collective, reduction: object) -> Support | None:
     if reduction not in _REDUCTIONS:
         return Support(None, "it does not implement that op")
     return None
-
-
-def _cut(array: DeviceArray, part: slice) -> DeviceArray:
-    """Keeps a whole array as it is, since its library has a tensor of it already."""
-    return array if part.stop - part.start == array.size else array[part]
 
 
 def _moving(binding: Binding, collective: Collective, operations: set[str]) -> Support:

@@ -33,11 +33,14 @@ _CONNECT_POLL = 1e-3
 
 Message = tuple[int, DeviceArray]
 """A peer and a dense array."""
+Natives = set[tuple[DType, str]]
+"""The dtypes and reductions that the library is to be trusted with."""
 
 
-def advertised(binding: Binding) -> set[tuple[DType, str]]:
-    """The dtypes and reductions that the library's header names."""
-    pairs = product(binding.dtypes, binding.reductions)
+def advertised(binding: Binding, exact_order: bool) -> Natives:
+    """The reductions that the library's header names. Only of integers is any order exact."""
+    usable = (each for each in binding.dtypes if each.kind in "iu" or not exact_order)
+    pairs = product(usable, binding.reductions)
     return {(dtype, name) for dtype, name in pairs if dtype in dtypes.REDUCTIONS[name]}
 
 
@@ -49,7 +52,7 @@ def offered(binding: Binding) -> set[str]:
 class VendorConnection:
     """Making it is collective. It has a thread for the calls that can block on other ranks."""
 
-    def __init__(self, group: RingGroup, device: Device) -> None:
+    def __init__(self, group: RingGroup, device: Device, natives: Natives) -> None:
         self.device = device
         self.busy_since: float | None = None
         """When this rank began a launch that has yet to get through."""
@@ -59,7 +62,7 @@ class VendorConnection:
         self._settled, self._ending = threading.Event(), threading.Event()
         self._lock = threading.Lock()
         self._abandoned = False
-        self.natives = advertised(self._binding)
+        self.natives = natives
         unique_id = self._share_id()
         self._keeper = threading.Thread(
             target=self._keep, args=(unique_id,), name=f"mpicoll {self._binding.title}", daemon=True

@@ -89,7 +89,7 @@ class Nccl(NcclFamily):
         if self.current_device() == ordinal:
             return None
         self.push_context(self._context_of(ordinal))
-        return self.pop_context  # type: ignore[no-any-return]
+        return self.pop_context
 
     def _driver_error(self, status: int) -> str:
         text = ctypes.c_char_p()

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from ... import dtypes
-from ...arrays import adopt, as_bytes
+from ...arrays import adopt, as_bytes, is_on_device
 from ...arrays.memory import Memory
 from ...collectives import Shape
 from ...dtypes import DType
 from ..reference.numerics import standard_arithmetic
 from . import strides
 from .array import DeviceArray
-from .libraries import ArrayLibrary, library_of
+from .known_libraries import library_of
+from .libraries import ArrayLibrary
 from .runtime import Device
 
 PINNED_BYTES = 16 << 20
@@ -134,6 +135,23 @@ class DeviceMemory(Memory):
             with standard_arithmetic():
                 conversion(_assign_on_host, result, values)
             self._upload(target, result)
+
+    def compute(
+        self, function: Callable[[Any], Any], target: DeviceArray, source: DeviceArray
+    ) -> bool:
+        """Queue `function` of the tensor `source`, and a copy of its result's bytes to `target`.
+
+        False, with nothing written, if the library has made the result on another device.
+        """
+        library, binding = self.library, self.device.binding
+        with self._library_in_turn() as stream, library.plain_arithmetic():
+            result = function(source.tensor)
+            if not is_on_device(result) or library_of(result) is not library:
+                return False
+            made = DeviceArray(self, *library.describe(result)).view(target.dtype)
+            assert made.size == target.size
+            binding.copy(target.address, made.address, target.nbytes, binding.on_device, stream)
+        return True
 
     def take(self, array: DeviceArray, rows: np.ndarray) -> DeviceArray:
         shape = (len(rows), *array.shape[1:])

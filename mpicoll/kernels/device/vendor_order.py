@@ -1,19 +1,21 @@
-"""How a reduction keeps the numeric contract with what a vendor's library has."""
+"""Reductions in the vendor's library, which keep the numeric contract but for the order."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import dtypes
-from ...backend import Path
+from ...backend import Call, Path
 from ...dtypes import DType
-from .memory import Assign, Conversion, cast
+from .array import DeviceArray
+from .connection import Natives, VendorConnection
+from .folding import OrderKeys
+from .memory import Assign, Conversion, DeviceMemory, cast
+from .pieces import pieces
 
-Natives = Collection[tuple[DType, str]]
-"""The dtypes and reductions that the library gets right."""
-
+WIDENED_BYTES = 64 << 20
 _BYTE = np.dtype(np.uint8)
 _CARRIERS = [np.dtype(name) for name in ("uint8", "int16", "int32", "int64")]
 
@@ -52,6 +54,42 @@ def choose(
             "staged", f"{title} has no {reduction} for {dtype}, or any type that holds it"
         )
     return method._replace(reason=f"{title} {method.reason}")
+
+
+def reduce(
+    connection: VendorConnection,
+    memory: DeviceMemory,
+    method: VendorReduction,
+    call: Call,
+    x: Any,
+    out: Any,
+    chunk_bytes: int,
+) -> None:
+    """Queue `call` by a `method` that is not staged, widening `chunk_bytes` at a time."""
+    reduction, on_bits = method.reduction, method.on_bits
+    if method.seen != call.dtype:
+        x, out = x.view(method.seen), None if out is None else out.view(method.seen)
+    if method.encode is None:
+        connection.reduce(call, x, out, reduction, memory)
+        if method.decode is not None and out is not None:
+            memory.convert(method.decode, out, out, on_bits)
+        return
+    decode: Conversion = method.decode  # type: ignore[assignment]
+    nbytes = chunk_bytes * x.itemsize // method.wire.itemsize
+    for part, sent, received in pieces(call, x, out, nbytes):
+        wide = result = memory.scratch((sent.length,), method.wire)
+        for place, packed in sent.parts:
+            memory.convert(method.encode, _cut(wide, packed), x[place], on_bits)
+        if call.collective.splits:
+            result = memory.scratch((received.length,), method.wire)
+        connection.reduce(part, wide, None if out is None else result, reduction, memory)
+        for place, packed in received.parts:
+            memory.convert(decode, out[place], _cut(result, packed), on_bits)
+
+
+def _cut(array: DeviceArray, part: slice) -> DeviceArray:
+    """Keeps a whole array as it is, since its library has a tensor of it already."""
+    return array if part.stop - part.start == array.size else array[part]
 
 
 def _carrier(dtype: DType, reduction: str, natives: Natives) -> DType | None:
@@ -100,12 +138,10 @@ def _arithmetic(
 
 def _ordered(dtype: DType, reduction: str, natives: Natives) -> VendorReduction | None:
     """The libraries drop NaN and confuse the zeros, so floats go as integers of the same order."""
-    bits = np.dtype(f"i{dtype.itemsize}")
-    if (wire := _carrier(bits, reduction, natives)) is None:
+    keys = OrderKeys(dtype, reduction)
+    if (wire := _carrier(bits := keys.dtype, reduction, natives)) is None:
         return None
-    infinity, width = int(np.array(np.inf, dtype).view(bits)), 8 * dtype.itemsize
-    winner = int(np.iinfo(bits).max if reduction == "max" else np.iinfo(bits).min)
-    encode, decode = partial(_to_keys, width, infinity, winner), partial(_from_keys, width)
+    encode, decode = partial(_apply, keys.encode), partial(_apply, keys.decode)
     reason = f"would lose NaN in {dtype}, so it reduces {wire} keys of the same order"
     return VendorReduction("widened", reason, bits, wire, reduction, encode, decode, on_bits=True)
 
@@ -122,18 +158,5 @@ def _divide(ranks: int, assign: Assign, target: Any, source: Any) -> None:
     assign(target, source / ranks)
 
 
-def _flipped(width: int, bits: Any) -> Any:
-    """Turns the order of the negative numbers round. It is its own inverse."""
-    return bits ^ ((bits >> (width - 1)) & ((1 << (width - 1)) - 1))
-
-
-def _to_keys(
-    width: int, infinity: int, winner: int, assign: Assign, target: Any, bits: Any
-) -> None:
-    is_nan = (infinity - (bits & ((1 << (width - 1)) - 1))) >> (width - 1)
-    assign(target, (_flipped(width, bits) & ~is_nan) | (is_nan & winner))
-
-
-def _from_keys(width: int, assign: Assign, target: Any, keys: Any) -> None:
-    # Either winner flips back into a NaN.
-    assign(target, _flipped(width, keys))
+def _apply(function: Callable[[Any], Any], assign: Assign, target: Any, source: Any) -> None:
+    assign(target, function(source))
