@@ -8,6 +8,17 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+import pytest
+
+
+def rank_counts(*usual, slow):
+    """A fixture that runs a module's tests on the `usual` counts, and with --slow on another."""
+    marks = pytest.mark
+    choices = [
+        pytest.param(None, id="usual", marks=marks.ranks(*usual)),
+        pytest.param(None, id="slow", marks=[marks.ranks(slow), marks.slow]),
+    ]
+    return pytest.fixture(autouse=True, params=choices)(lambda: None)
 
 
 def random(seed, shape):

@@ -35,24 +35,23 @@ __all__ = [
 ]
 
 
-@untraced
 def _call(collective: Collective, x: Any, ring: Any, **options: Any) -> Any:
     return current_tape().call(collective, x, as_communicator(ring), **options)
 
 
 _calls = DifferentiableCollectives[paddle.Tensor](_call)
-allgather = _calls.allgather
-allgatherv = _calls.allgatherv
-allreduce = _calls.allreduce
-alltoall = _calls.alltoall
-alltoallv = _calls.alltoallv
-broadcast = _calls.broadcast
-exscan = _calls.exscan
-gather = _calls.gather
-gatherv = _calls.gatherv
-reduce = _calls.reduce
-reduce_scatter = _calls.reduce_scatter
-reduce_scatterv = _calls.reduce_scatterv
-scan = _calls.scan
-scatter = _calls.scatter
-scatterv = _calls.scatterv
+allgather = untraced(_calls.allgather)
+allgatherv = untraced(_calls.allgatherv)
+allreduce = untraced(_calls.allreduce)
+alltoall = untraced(_calls.alltoall)
+alltoallv = untraced(_calls.alltoallv)
+broadcast = untraced(_calls.broadcast)
+exscan = untraced(_calls.exscan)
+gather = untraced(_calls.gather)
+gatherv = untraced(_calls.gatherv)
+reduce = untraced(_calls.reduce)
+reduce_scatter = untraced(_calls.reduce_scatter)
+reduce_scatterv = untraced(_calls.reduce_scatterv)
+scan = untraced(_calls.scan)
+scatter = untraced(_calls.scatter)
+scatterv = untraced(_calls.scatterv)

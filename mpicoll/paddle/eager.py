@@ -2,24 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 import paddle
+from paddle.jit.sot.utils import no_eval_frame
 
 from ..gradients.tape import AnyCall, Needs, Tape, number_of
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def untraced(function: Function) -> Function:
     """Keep `to_static` from rewriting `function` and its callees. By default it ends a graph."""
-
-    @wraps(function)
-    def as_written(*args: Any, **kwargs: Any) -> Any:
-        translator = paddle.framework.core.set_eval_frame(None)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            paddle.framework.core.set_eval_frame(translator)
-
+    as_written: Any = wraps(function)(no_eval_frame(function))
     paddle.jit.marker.force_dynamic(as_written)
     paddle.jit.not_to_static(as_written)
     return as_written

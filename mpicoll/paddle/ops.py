@@ -1,6 +1,6 @@
 """The operators of mpicoll.ops that have a gradient, for autograd. Arguments are as there."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from ..gradients.operator import differentiable
@@ -9,12 +9,14 @@ from .eager import untraced
 from .static import current_tape
 
 
-@untraced
 def _call(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return current_tape().operate(operator, args, kwargs)
 
 
-_operator = partial(differentiable, call=_call, module=__name__)
+def _operator(name: str) -> Callable[..., Any]:
+    return untraced(differentiable(name, _call, __name__))
+
+
 alltoall = _operator("alltoall")
 c_allgather = _operator("c_allgather")
 c_allreduce = _operator("c_allreduce")

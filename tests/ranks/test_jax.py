@@ -7,13 +7,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mpicoll
-from tests.gradient_cases import LINEAR, random
+from tests.gradient_cases import LINEAR, random, rank_counts
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 mj = pytest.importorskip("mpicoll.jax")
 
-pytestmark = pytest.mark.ranks(2, 3)
+sizes = rank_counts(2, slow=3)
 assert_close = partial(assert_allclose, atol=1e-12, strict=True)
 
 

@@ -8,13 +8,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mpicoll
-from tests.gradient_cases import LINEAR, random
+from tests.gradient_cases import LINEAR, random, rank_counts
 from tests.operator_cases import assert_parameters_are_guarded
 
 paddle = pytest.importorskip("paddle")
 mp = pytest.importorskip("mpicoll.paddle")
 
-pytestmark = pytest.mark.ranks(2, 3)
+sizes = rank_counts(2, slow=3)
 MODES = {
     "eager": lambda function: function,
     "to_static": paddle.jit.to_static,

@@ -3,6 +3,7 @@
 import pytest
 
 import mpicoll
+from tests.gradient_cases import rank_counts
 from tests.operator_cases import assert_parameters_are_guarded
 from tests.ranks.torch_groups import default_group  # noqa: F401
 
@@ -10,7 +11,7 @@ torch = pytest.importorskip("torch")
 F, forward_ad = torch.nn.functional, torch.autograd.forward_ad
 mt = pytest.importorskip("mpicoll.torch")
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+sizes = rank_counts(1, 3, slow=2)
 
 
 def random(seed, *shape):
