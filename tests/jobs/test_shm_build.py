@@ -63,6 +63,21 @@ DAMAGE = {
     "no executable memory": "forbid_executable_memory()",
 }
 
+LOOKED_UP_TWICE = """
+import gc, numpy
+from mpicoll.kernels.native import library
+
+class Forgetful(dict):
+    def __contains__(self, key):  # As for two threads that both find it missing.
+        return False
+
+loaded = library.load()
+loaded._symbols = Forgetful()
+first, second = (loaded.bind("array_field", None) for _ in range(2))
+gc.collect()
+assert first(numpy.zeros((1, 1, 1)), 2) == second(numpy.zeros((1, 1, 1)), 2) == 3
+"""
+
 MANY_RANKS = """
 import mpicoll
 from tests.ranks.checks import check
@@ -102,6 +117,11 @@ def test_kernels_that_do_not_load_cost_one_line_and_the_backend(run_ranks, damag
     assert job.returncode == 0, job.stderr
     (line,) = job.stderr.splitlines()
     assert re.search(r"'shm' cannot start: its kernels do not load: .*rank 1 on", line)
+
+
+def test_the_code_stays_loaded_when_a_symbol_is_looked_up_twice():
+    job = run([sys.executable, "-c", LOOKED_UP_TWICE], timeout=180)
+    assert job.returncode == 0, job.stderr
 
 
 def test_an_unexpected_array_layout_is_refused_before_any_pointer_is_followed():
