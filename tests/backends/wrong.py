@@ -236,13 +236,14 @@ class WorldRanks(Narrow):
 
 @wrong(case="mode=repeated", fault="in call [34]")
 class StaleReplay(Narrow):
-    """Answers from memory once a call has come often enough in a row."""
+    """Answers from memory once a call has come often enough in a row, with other values."""
 
-    signature, streak, last = None, 0, None
+    signature, streak, given, last = None, 0, None, None
 
     def reduce(self, call, x, out):
-        self.streak = self.streak + 1 if call.signature == self.signature else 1
-        self.signature = call.signature
+        is_new = x.tobytes() != self.given
+        self.streak = self.streak + is_new if call.signature == self.signature else 1
+        self.signature, self.given = call.signature, x.tobytes()
         super().reduce(call, x, out)
         if self.streak > 3:
             out[:] = self.last

@@ -111,8 +111,9 @@ def disagreement(comm: Communicator, step: int) -> Outcome:
     is_odd, is_bad = comm.rank == step % comm.size, step % 2 == 0 or comm.size == 1
     x = np.ones(4 + (is_odd and not is_bad))
     out, raised = np.zeros_like(x), None
+    op: Any = "total" if is_odd and is_bad else "sum"
     try:
-        comm.allreduce(x, "total" if is_odd and is_bad else "sum", out=out)
+        comm.allreduce(x, op, out=out)
     except (ValueError, PeerError, MismatchError) as error:
         raised = type(error)
     expected = (ValueError if is_odd else PeerError) if is_bad else MismatchError
