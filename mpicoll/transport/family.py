@@ -60,7 +60,10 @@ class Family:
             everyone = mpi.allgather((host, first_on_host, processes.identify()))
         self.hosts = _name_hosts([(name, first) for name, first, _ in everyone])
         self.processes: list[processes.Process] = [process for *_, process in everyone]
-        self.crowded = processes.are_crowded([p for p in self.processes if p.shares_kernel()])
+        neighbours = [process for process in self.processes if process.shares_kernel()]
+        self.crowded = processes.are_crowded(neighbours)
+        """Whether this machine's ranks outnumber its cores, here or in an earlier `init`."""
+        processes.was_crowded |= self.crowded
         self._most_ports = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) // _TAGS_PER_PORT - 1
         self._timeout = timeout
         self._next_port = 0

@@ -15,6 +15,9 @@ _EXITING = 0x4
 _FRESH_FOR = 0.1
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
+was_crowded = False
+"""A communicator of a few ranks cannot tell by itself how many others share their cores."""
+
 
 class Quota(NamedTuple):
     """A cgroup's limit on the CPU time of all its processes."""
@@ -31,6 +34,7 @@ class Process(NamedTuple):
     namespace: int
     cores: frozenset[int]
     quotas: tuple[Quota, ...]
+    was_crowded: bool
 
     def shares_kernel(self) -> bool:
         return self.boot == _whereabouts()[0]
@@ -65,7 +69,7 @@ def identify() -> Process:
     status = _status(os.getpid())
     cores = frozenset(os.sched_getaffinity(0))
     started = status[_START_TIME] if status else None
-    return Process(os.getpid(), started, *_whereabouts(), cores, tuple(_quotas()))
+    return Process(os.getpid(), started, *_whereabouts(), cores, _own_quotas(), was_crowded)
 
 
 def are_crowded(neighbours: Sequence[Process]) -> bool:
@@ -73,7 +77,14 @@ def are_crowded(neighbours: Sequence[Process]) -> bool:
     # Launchers pin ranks, so only the union of the masks tells how many cores they have.
     cores = frozenset().union(*(each.cores for each in neighbours))
     sharers = Counter(quota for each in neighbours for quota in each.quotas)
-    return len(neighbours) > len(cores) or any(n > quota.cores for quota, n in sharers.items())
+    if len(neighbours) > len(cores) or any(each.was_crowded for each in neighbours):
+        return True
+    return any(count > quota.cores for quota, count in sharers.items())
+
+
+@cache
+def _own_quotas() -> tuple[Quota, ...]:
+    return tuple(_quotas())
 
 
 def _quotas() -> Iterator[Quota]:

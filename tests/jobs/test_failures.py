@@ -106,6 +106,12 @@ def test_a_rank_that_has_finished_waits_idly_until_ctrl_c():
     assert float(re.search(r"share (\S+)", job.stdout)[1]) < 0.05
 
 
+@on_both
+def test_a_thousand_rings_are_closed_by_finalizers(backend):
+    job = end(2, "leaves_rings_to_finalizers", backend=backend)
+    assert (job.returncode, job.output) == (0, "")
+
+
 def test_an_asynchronous_error_that_nobody_saw_fails_the_job():
     job = end(2, "ignores_an_error")
     assert job.returncode == 1 and "MismatchError at exit" in job.stderr and "(3,)" in job.stderr

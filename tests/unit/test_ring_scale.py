@@ -174,5 +174,5 @@ def test_a_cgroups_quota_counts_as_cores(tmp_path, monkeypatch, membership, file
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(processes, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(processes, "_OWN_CGROUPS", tmp_path / "own")
-    rank = processes.identify()._replace(cores=frozenset(range(8)))
+    rank = processes.Process(1, None, "", 0, frozenset(range(8)), tuple(processes._quotas()), False)
     assert [n for n in range(1, 10) if not processes.are_crowded([rank] * n)][-1] == room

@@ -122,6 +122,15 @@ class Host(ctypes.Structure):
     tuple: int
     copy: int
     begin_wait: int
+    fail: int
+    """A callable that breaks the ring for the exception that it is given."""
+
+
+@_record
+class PendingError(ctypes.Structure):
+    kind: int
+    value: int
+    traceback: int
 
 
 @_record

@@ -134,7 +134,8 @@ class Segment:
         host.integer, host.list, host.tuple = map(id, (int, list, tuple))
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)
         self._kept.append(begin_wait := self._begin_wait)
-        host.begin_wait = id(begin_wait)
+        self._kept.append(fail := ring.fail)
+        host.begin_wait, host.fail = id(begin_wait), id(fail)
 
     def _keep(self, array: np.ndarray) -> int:
         self._kept.append(array)

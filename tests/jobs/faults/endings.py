@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -113,6 +114,19 @@ def waits_at_exit():
         note_the_time()
         os.kill(process, signal.SIGINT)
         time.sleep(60)
+
+
+def leaves_rings_to_finalizers():
+    """Some are collected in the midst of calls, and the rest at exit."""
+
+    class Solver:
+        def __init__(self):
+            self.itself, self.ring = self, comm.dup()
+            weakref.finalize(self, self.ring.close)
+
+    comm = mpicoll.init()
+    for step in range(1000):
+        assert Solver().ring.allreduce(step) == comm.allreduce(step) == comm.size * step
 
 
 def ignores_an_error():

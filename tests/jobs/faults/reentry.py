@@ -1,13 +1,13 @@
 """Scenarios in which the program's code runs in the midst of mpicoll's, or MPI works beside it."""
 
 import gc
-import os
+import math
 import random
 import signal
 import sys
 import time
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from unittest.mock import patch
 
 import numpy as np
@@ -18,8 +18,6 @@ from mpicoll.dispatch import service
 from mpicoll.transport import waiting
 from tests.jobs.faults.scenarios import scenario, still_works
 from tests.jobs.faults.waits import CULPRIT, SMALL, meet_outside_mpicoll, raises, warm_up
-
-CYCLES = int(os.environ.get("MPICOLL_TEST_CYCLES", "150"))
 
 
 @contextmanager
@@ -57,7 +55,7 @@ def finalizers_close_rings_at_any_moment(comm):
     usual, chance = gc.get_threshold(), random.Random(comm.rank)
     try:
         with no_ring_or_error_left_behind(comm):
-            for step in range(CYCLES):
+            for step in range(200):
                 owner = Cycle(ring := comm.dup())
                 total = ring.allreduce(step + comm.rank, async_op=True)
                 gc.set_threshold(chance.randrange(1, 200), 1, 1000)
@@ -99,6 +97,51 @@ def a_signal_handler_closes_the_ring_whose_call_it_interrupts(comm):
             else:
                 meet_outside_mpicoll()
                 assert np.array_equal(call(ring), 3 * SMALL)
+
+
+def a_signal_handler_sends_on_a_ring_of_its_own(comm):
+    after, before, sent = (comm.rank + 1) % 3, (comm.rank - 1) % 3, []
+
+    def report():
+        if not sent or sent[-1] is not None:  # Alarms can interrupt their own handler.
+            sent.append(None)
+            own.send(len(sent), after)
+            sent[-1] = len(sent)
+
+    with comm.dup() as own:
+        with alarms(report, 0.001, 0.001):
+            while comm.allreduce(len(sent), "min") < 100:
+                assert comm.sendrecv(comm.rank, after, before) == before
+                time.sleep(0.003 * (comm.rank == CULPRIT))
+        count = comm.sendrecv(len(sent), after, before)
+        assert [own.recv(before) for _ in range(count)] == list(range(1, count + 1))
+        own.barrier()
+
+
+def ctrl_c_anywhere_in_a_waits_poll_spares_an_idle_ring(comm):
+    def poll_and_interrupt(events):
+        """Python looks for signals at the start of a function, and after a call of C."""
+
+        def count(frame, event, argument):
+            nonlocal events
+            events -= event in ("call", "c_return")
+            if events < 0:
+                raise KeyboardInterrupt
+
+        backoff = waiting.Backoff()
+        with suppress(KeyboardInterrupt):
+            sys.setprofile(count)
+            backoff.idle("a test")
+            events = math.inf
+            sys.setprofile(None)
+        return events < 0
+
+    after, before, events = (comm.rank + 1) % 3, (comm.rank - 1) % 3, 0
+    with comm.dup() as idle:
+        while comm.allreduce(poll_and_interrupt(events), "max"):
+            events += 1
+        assert events > 10 and idle.sendrecv(idle.rank, after, before) == before
+        still_works(idle)
 
 
 @scenario

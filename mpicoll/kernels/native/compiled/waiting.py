@@ -5,7 +5,7 @@ next turn is due, and whether to poll until then or to sleep on the doorbell.
 """
 
 from ....transport.state import ABANDONED, GATE, MAIL
-from ..records import NOBODY, Frame, Host
+from ..records import NOBODY, WORD, Frame, Host, PendingError
 from .doorbell import arm, restore_thread, save_thread, sleep
 from .language import address_of, compiled, external, on_stack, view_as
 from .machine import fence, load, load_acquire, nanoseconds, relax, store, store_release
@@ -18,6 +18,10 @@ KEEP_GIL_BYTES = 32 << 10
 """Below this, a call that need not wait is over sooner than the GIL could change hands."""
 
 _yield_core = external("sched_yield", 0)
+_fetch_error = external("PyErr_Fetch", 3)
+_normalize_error = external("PyErr_NormalizeException", 3)
+_restore_error = external("PyErr_Restore", 3)
+_new_error = on_stack(PendingError)
 new_frame = on_stack(Frame)
 as_frame = view_as(Frame)
 
@@ -79,6 +83,16 @@ def abandon(host: Host) -> None:
 
 
 @compiled
+def _tell_peers_why(host: Host) -> None:
+    """A signal's handler runs as Python's turn begins, before any `try` of that could catch it."""
+    error = _new_error()
+    _fetch_error(error, error + WORD, error + 2 * WORD)
+    _normalize_error(error, error + WORD, error + 2 * WORD)
+    decref(call_with(host.fail, load(error, 1)))
+    _restore_error(load(error, 0), load(error, 1), load(error, 2))
+
+
+@compiled
 def in_python(host: Host, frame: Frame, function: int) -> bool:
     """Call `function`, which is 0 if making it raised. False, with the GIL held, on an error."""
     hold_gil(frame)
@@ -86,6 +100,7 @@ def in_python(host: Host, frame: Frame, function: int) -> bool:
     if result == 0:
         decref(frame.linger)
         abandon(host)
+        _tell_peers_why(host)
         return False
     decref(result)
     release_gil(frame)
