@@ -14,11 +14,13 @@ from .errors import (
     PeerError,
     UnavailableError,
 )
+from .kernels.registry import Choice
 from .transport.mailbox import ANY
 from .world import get_comm, init
 
 __all__ = [
     "ANY",
+    "Choice",
     "CollectiveTimeoutError",
     "Communicator",
     "MismatchError",
@@ -32,6 +34,10 @@ __all__ = [
     "init",
     "wait_any",
 ]
+
+# So that help() and signatures show the public names.
+for _public in (Choice, Communicator, Status, Work):
+    _public.__module__ = __name__
 
 
 def __getattr__(name: str) -> ModuleType:

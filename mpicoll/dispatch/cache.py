@@ -54,13 +54,17 @@ class Preparer:
         if collective.from_root and collective.uneven and not collective.private:
             routing.checks_counts = given.x is not None or given.counts is not None
         memo, pack, unpack = {"ordinals": ordinals}, None, None
-        if routing.split > 0:
-            pack = partial(layout.pack_blocks, routing.split, collective.uneven)
-        if routing.join > 0:
-            unpack = partial(layout.unpack_blocks, routing.join, collective.uneven)
+        schedules = self._compile(collective, request, routing, dtype, memo)
+        if schedules and self._backends.channel.interleaves and reduction is None:
+            routing.interleaves = routing.split > 0 or routing.join > 0
+        else:
+            if routing.split > 0:
+                pack = partial(layout.pack_blocks, routing.split, collective.uneven)
+            if routing.join > 0:
+                unpack = partial(layout.unpack_blocks, routing.join, collective.uneven)
         if (pack or unpack) and not collective.uneven:
-            most = layout.longest_tile(ring.size, dtype, CPU, ring.settings.chunk)
-            routing.longest = most * dtype.itemsize
+            chunk = ring.settings.chunk
+            routing.longest = layout.longest_tile(ring.size, dtype, request.device, chunk)
         if reduction is not None and request.form == PYTHON_SCALAR and dtype == WORD:
             routing.largest = numbers.largest(reduction, ring.size)
         if reduction is not None and routing.has_result and not routing.sources_end:
@@ -72,7 +76,7 @@ class Preparer:
             *(collective, request, routing, words_of(routing), dtype),
             None if dtype.names is None else partial(dtypes.decode, request.dtype),
             _scalar_maker(request.form) if is_scalar else None,
-            *(pack, unpack, self._compile(collective, request, routing, dtype, memo), memo),
+            *(pack, unpack, schedules, memo),
         )
 
     def prepare_barrier(self, request: Request) -> PreparedCall:

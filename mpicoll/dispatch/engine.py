@@ -241,8 +241,7 @@ class Engine:
             if plan.shape is not None and target is None:
                 dtype = prepared.new_dtype() if prepared.new_dtype else prepared.dtype
                 result = backend.memory.empty(plan.shape, dtype)
-            chunk = self.ring.settings.chunk
-            if not layout.run(plan, backend, backend.memory, kernel, x, result, chunk):
+            if not layout.run(plan, backend, backend.memory, kernel, x, result):
                 return _MISS
         if result is not None and result is not _MISS:
             form = prepared.request.form

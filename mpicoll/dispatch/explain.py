@@ -9,6 +9,7 @@ from ..collectives import ALLREDUCE, COLLECTIVES
 from ..kernels.registry import Choice
 from .engine import Engine
 
+_OF_REDUCTIONS = ("minloc", "maxloc", "exact_sum", "exact_dot")
 _MESSAGES = ("send", "recv", "sendrecv")
 
 
@@ -22,10 +23,12 @@ def explain(engine: Engine, name: str, x: Any, op: Any) -> Choice:
 
         operand = arrays.adopt(x)
         return Choice(engine.backends.name_for(operand.device), *foresee(engine.ring, operand))
+    if name in _OF_REDUCTIONS:
+        name, x = ALLREDUCE.name, None  # Whatever the array, they reduce on the host.
     if name == "allreduce_many":
         name, x = ALLREDUCE.name, x[0] if isinstance(x, list | tuple) and x else x
     if name not in COLLECTIVES:
-        known = ", ".join([*COLLECTIVES, "allreduce_many", *_MESSAGES])
+        known = ", ".join([*COLLECTIVES, "allreduce_many", *_OF_REDUCTIONS, *_MESSAGES])
         raise ValueError(f"explain: unknown call {name!r}; expected one of {known}")
     collective = COLLECTIVES[name]
     operand = arrays.adopt(np.float32(0) if x is None else x)

@@ -29,22 +29,19 @@ def run(
     kernel: Kernel,
     x: Any,
     out: Any,
-    chunk: Callable[[int], int],
 ) -> bool:
     """Run `plan` from `x` into `out`, either of which may be None."""
     call, routing, target = plan.call, plan.routing, out
-    regroups = routing.split > 0 or routing.join > 0
     if x is not None and not _is_plain(x, call):
         x = pack(memory, [x], call.dtype).reshape(x.shape)
     if out is not None and (has_gaps(call.dtype) or not _is_plain(out, call)):
         target = memory.empty(out.shape, call.dtype)
     elif x is not None and out is not None and (offset := memory.overlap(x, out)) is not None:
         in_place = runs_in_place(routing, plan.parts, call.dtype.itemsize, offset)
-        if regroups or not (in_place and backend.in_place):
+        if not (in_place and backend.in_place):
             x = pack(memory, [x], call.dtype).reshape(x.shape)
-    if regroups:
-        most = longest_tile(routing.size, call.dtype, plan.request.device, chunk)
-        agreed = _run_regrouped(plan, memory, kernel, x, target, most)
+    if routing.split > 0 or routing.join > 0:
+        agreed = _run_regrouped(plan, memory, kernel, x, target)
     else:
         agreed = kernel(call, _flat(x), _flat(target))
     if agreed and plan.identity is not None:
@@ -93,9 +90,9 @@ def unpack_blocks(axis: int, uneven: bool, flat: Any, out: np.ndarray, rows: np.
 
 
 def longest_tile(size: int, dtype: DType, device: str | None, chunk: Callable[[int], int]) -> int:
-    """The most elements of an even call's block that are regrouped at once."""
+    """The most bytes of an even call's block that are regrouped at once."""
     nbytes = chunk(_TILE_BYTES if device == CPU else _DEVICE_TILE_BYTES)
-    return max(1, nbytes // (size * max(1, dtype.itemsize)))
+    return max(1, nbytes // (size * max(1, dtype.itemsize))) * dtype.itemsize
 
 
 def _is_plain(array: Any, call: Call) -> bool:
@@ -114,7 +111,7 @@ def _tiles(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
     return product([slice(None)], *reversed(cuts))
 
 
-def _run_regrouped(plan: Plan, memory: Memory, kernel: Kernel, x: Any, out: Any, most: int) -> bool:
+def _run_regrouped(plan: Plan, memory: Memory, kernel: Kernel, x: Any, out: Any) -> bool:
     """Blocks along a later axis are interleaved. Equal ones are regrouped a tile at a time."""
     call, routing = plan.call, plan.routing
     counts, rows = (plan.counts, plan.rows) if routing.uneven else (None, None)
@@ -134,9 +131,9 @@ def _run_regrouped(plan: Plan, memory: Memory, kernel: Kernel, x: Any, out: Any,
             unpack(memory, received, places)
         return agreed
 
-    if routing.uneven or call.block <= most:
+    if not 0 < routing.longest < call.block * call.dtype.itemsize:
         return step(call, sources, places)
-    for where in _tiles((sources or places)[0].shape[1:], most):
+    for where in _tiles((sources or places)[0].shape[1:], routing.longest // call.dtype.itemsize):
         tiles = [[each[where] for each in side] for side in (sources, places)]
         tile = (tiles[0] or tiles[1])[0]
         if (block := tile.size // tile.shape[0]) not in plan.tiles:

@@ -62,6 +62,8 @@ class Channel(Backend):
 
     in_place = True
     summary = ""
+    interleaves = False
+    """Whether its compiled path moves blocks along a later axis without regrouping them."""
     lists: Lists | None = None
     summation: Summation
     group: RingGroup

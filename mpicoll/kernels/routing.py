@@ -58,6 +58,8 @@ class Routing(ctypes.Structure):
     """Whether this rank has counts that must be the root's."""
     fills_in_place: int
     """Whether results may be written straight to a contiguous `out`."""
+    interleaves: int
+    """Whether the backend takes blocks along a later axis where they lie."""
     longest: int
     """Unless 0, the bytes in a block beyond which the call goes in tiles."""
     largest: int
@@ -180,6 +182,8 @@ def runs_in_place(routing: Routing, parts: Words, unit: int, offset: int) -> boo
 
     `unit` is the bytes in what `parts` count.
     """
+    if routing.split > 0 or routing.join > 0:
+        return False
     if routing.split != NO_AXIS and routing.join != NO_AXIS:
         # Each block that comes must land on the one that goes to the same rank.
         for peer in range(routing.size):

@@ -10,9 +10,9 @@ import mpicoll
 
 comm = mpicoll.init(backend=sys.argv[1], timeout=20)
 ones = [np.ones(4), np.ones(20_000)]
-comm.allreduce_many(ones)
 empty = np.empty
 try:
+    comm.allreduce_many(ones)
     with mock.patch("numpy.empty", mock.Mock(side_effect=MemoryError) if comm.rank == 0 else empty):
         print("got", comm.allreduce_many(ones))
 except (MemoryError, mpicoll.PeerError) as error:

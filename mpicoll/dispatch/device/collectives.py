@@ -19,7 +19,6 @@ from .streams import DeviceStreams
 class DeviceCollectives:
     def __init__(self, group: RingGroup) -> None:
         self._group = group
-        self._chunk = group.ring.settings.chunk
         self.timeline = Timeline.of(group.ring)
         self.streams = DeviceStreams(self.timeline)
 
@@ -69,7 +68,7 @@ class DeviceCollectives:
             out = memory.empty(plan.shape, plan.call.dtype) if target is None else target.data
         if x is not None and isinstance(memory, DeviceMemory):
             x.memory = memory
-        layout.run(plan, backend, memory, kernel or self._through_host(memory), x, out, self._chunk)
+        layout.run(plan, backend, memory, kernel or self._through_host(memory), x, out)
         return out
 
     def _through_host(self, memory: Memory) -> layout.Kernel:

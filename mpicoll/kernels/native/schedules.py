@@ -39,6 +39,11 @@ class Plan(ctypes.Structure):
     block: int
     parts: int
     """One `Part` for each rank."""
+    x_pieces: int
+    """Unless 0, the parts are interleaved: in `x` each has so many pieces, `x_stride` apart."""
+    x_stride: int
+    out_pieces: int
+    out_stride: int
     root: int
     via: int
     chunk: int
@@ -111,6 +116,10 @@ class Workspace(ctypes.Structure):
     rank: int
     size: int
     busy: int
+    x_pieces: int
+    x_stride: int
+    out_pieces: int
+    out_stride: int
     shape: int
     result: int
     counts: int

@@ -44,6 +44,8 @@ def announce(host: Host, frame: Frame, plan: Plan, method: int) -> None:
     if found != 0:
         out_region, frame.out_base = _as_region(found).name, _as_region(found).start
     overwritten = _OVERWRITTEN if plan.overwrites != 0 and frame.x == frame.out else 0
+    if plan.x_pieces:  # Others cannot read such parts where they lie either.
+        overwritten = _OVERWRITTEN
     via = host.announced_via = LANE if plan.splits and host.size > 2 else HEADER
     for peer in range(host.size):
         place = host.own_announcement if peer == host.rank else outbox(host, via, peer)

@@ -132,6 +132,8 @@ def run_schedule(
             return RAISED
     plan = as_plan(data_of(words))
     plan.signature, plan.block, plan.parts = signature, block, work.parts
+    plan.x_pieces, plan.x_stride, work.x_pieces = work.x_pieces, work.x_stride, 0
+    plan.out_pieces, plan.out_stride = work.out_pieces, work.out_stride
     outcome = run_plan(host, plan, data_of(x) if x else 0, data_of(out) if out else 0)
     if outcome == RAISED and plan.program:
         # Never freed, because MPI may still be working on them.

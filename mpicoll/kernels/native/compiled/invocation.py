@@ -91,6 +91,15 @@ def _bytes_of(routing: Routing, shape: int) -> int:
 
 
 @compiled
+def _pieces(shape: int, axis: int) -> int:
+    """How many pieces a block along `axis` has; 1 for NO_AXIS, and for an empty array."""
+    count = 1
+    for earlier in range(axis):
+        count *= load(shape, earlier)
+    return max(count, 1)
+
+
+@compiled
 def _can_take_result(work: Workspace, routing: Routing, prepared: int, target: int) -> bool:
     if ndim_of(target) != routing.ndim or not is_writeable(target):
         return False
@@ -155,6 +164,13 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
         return UNFIT
     if not _lay_out(work, host, current, routing):
         return UNFIT
+    if routing.interleaves and block:
+        work.x_pieces, work.out_pieces = (
+            _pieces(work.shape, routing.split),
+            _pieces(work.result, routing.join),
+        )
+        work.x_stride = _bytes_of(routing, work.shape) // work.x_pieces
+        work.out_stride = _bytes_of(routing, work.result) // work.out_pieces
     enter(work, host, current)
     schedule = field(schedules, DATA_SCHEDULE)
     return run_schedule(work, host, schedule, signature, block, current.sent, current.received)

@@ -6,6 +6,7 @@ The first chunk travels with the signature, and nothing is written to `out` befo
 from ..records import BOARD, LANE, LINE, NOTE_BYTES, Frame, Host
 from ..schedules import Plan
 from .folding import deliver, fold, fold_subtree
+from .interleaved import copy_part
 from .language import compiled
 from .machine import copy, store
 from .steps import (
@@ -29,7 +30,10 @@ def _offer(host: Host, frame: Frame, plan: Plan, start: int) -> None:
         part = as_part(plan.parts + peer * PART_BYTES)
         nbytes = min(part.send_bytes - start, plan.chunk)
         if nbytes > 0:
-            copy(outbox(host, plan.via, peer), frame.x + part.send_start + start, nbytes)
+            if plan.x_pieces:
+                copy_part(frame, plan, part, outbox(host, plan.via, peer), 0, start, nbytes)
+            else:
+                copy(outbox(host, plan.via, peer), frame.x + part.send_start + start, nbytes)
             if plan.via != LANE:
                 return
 
@@ -38,7 +42,10 @@ def _offer(host: Host, frame: Frame, plan: Plan, start: int) -> None:
 def _collect(host: Host, frame: Frame, plan: Plan, peer: int, start: int, streamed: bool) -> None:
     part = as_part(plan.parts + peer * PART_BYTES)
     nbytes = min(part.receive_bytes - start, plan.chunk)
-    if nbytes > 0:
+    if nbytes > 0 and plan.x_pieces:
+        source = 0 if peer == host.rank else inbox(host, plan.via, peer)
+        copy_part(frame, plan, part, 0, source, start, nbytes)
+    elif nbytes > 0:
         own = frame.x + part.send_start + start
         source = own if peer == host.rank else inbox(host, plan.via, peer)
         deliver(frame.out + part.receive_start + start, source, nbytes, streamed)
