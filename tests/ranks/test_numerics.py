@@ -145,7 +145,7 @@ def test_undefined_reductions_are_type_errors(comm):
         for dtype in {*REDUCIBLE} - {*defined}:
             with pytest.raises(TypeError, match=f"{op}.* not defined for {dtype}"):
                 comm.allreduce(np.zeros(3, dtype), op)
-    for dtype in ("U2", "M8[s]", np.longdouble):
+    for dtype in ("U2", "M8[s]", "i4,i4"):
         with pytest.raises(TypeError, match="not defined"):
             comm.allreduce(np.zeros(3, dtype))
 
