@@ -9,7 +9,8 @@ import numpy as np
 
 from .. import arrays, reductions
 from ..arrays import CPU, Operand
-from ..collectives import Collective
+from ..collectives import Collective, Shape
+from ..dtypes import DType, native
 from . import numbers
 
 
@@ -77,6 +78,20 @@ class Operands:
                 f"x is on {source.device}:{source.memory.ordinal}, "
                 f"but the result is to be on {self.device}:{self.ordinal}"
             )
+
+
+def check_out(
+    target: Operand | None, dtype: DType, shape: Shape | None, device: str | None = None
+) -> None:
+    """Refuse an `out` that does not fit the result. A rank without one has None for `shape`."""
+    if target is None or shape is None:
+        return
+    if native(target.data.dtype) != dtype:
+        raise TypeError(f"out has dtype {target.data.dtype}, but the result has dtype {dtype}")
+    if target.data.shape != shape:
+        raise ValueError(f"out has shape {target.data.shape}, but the result has shape {shape}")
+    if device not in (None, target.device):
+        raise ValueError(f"out is on {target.device}, but x is on {device}")
 
 
 def as_index(value: Any) -> Any:

@@ -19,8 +19,8 @@ from ..kernels.routing import NO_OPTION, NOTE_WORDS, Routing
 from ..transport.ring import Ring
 from . import layout, numbers
 from .arguments import Arguments
-from .plans import flat_call, routing_for
 from .requests import Request, sign
+from .routed import flat_call, routing_for
 
 WORD = np.dtype(np.int64)
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from .. import arrays, dtypes, reductions
 from ..arrays import CPU, Operand
-from ..collectives import ALLREDUCE, ALLTOALLV, BARRIER, SCATTERV, Collective, Shape
+from ..collectives import ALLREDUCE, ALLTOALLV, BARRIER, SCATTERV, Collective
 from ..kernels.reference import numerics
 from ..transport.ring import Ring
 from . import numbers, requests
-from .arguments import Arguments, Operands
+from .arguments import Arguments, Operands, check_out
 from .objects import BROADCAST_OBJECT
 from .requests import Request
 
@@ -71,13 +71,6 @@ class Steps:
 def on_host(operand: Operand) -> np.ndarray:
     data = operand.data if operand.device == CPU else operand.memory.to_host(operand.data)
     return np.asarray(data, dtypes.native(data.dtype))
-
-
-def check_out(target: Operand | None, dtype: dtypes.DType, shape: Shape) -> None:
-    if target is not None and dtypes.native(target.data.dtype) != dtype:
-        raise TypeError(f"out has dtype {target.data.dtype}, but the result has dtype {dtype}")
-    if target is not None and target.data.shape != shape:
-        raise ValueError(f"out has shape {target.data.shape}, but the result has shape {shape}")
 
 
 def delivered(result: np.ndarray, model: Operand, target: Operand | None, out: Any) -> Any:
@@ -175,7 +168,7 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
         engine.meet(request, bool)
         named = None if reductions.is_function(function) else request.reduction
         if operands.number is None:
-            function = partial(numerics.combine, reduction=named) if named else function
+            function = partial(_combine, named) if named else function
             function = partial(_keeping_dtype, function, value.dtype)
         tree, operand_count = _Tree(steps, function), len(collective.sources(rank, size, rank))
         if collective.prefix is None:
@@ -224,9 +217,13 @@ def _check_reduction(given: Arguments, rank: int, size: int) -> tuple[Operands, 
     return operands, request, value
 
 
-def _keeping_dtype(function: Any, dtype: dtypes.DType, left: np.ndarray, right: np.ndarray) -> Any:
+def _combine(reduction: str, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     with numerics.standard_arithmetic():
-        result = np.asarray(function(left, right))
+        return numerics.combine(left, right, reduction)
+
+
+def _keeping_dtype(function: Any, dtype: dtypes.DType, left: np.ndarray, right: np.ndarray) -> Any:
+    result = np.asarray(function(left, right))
     if result.shape != left.shape:
         raise ValueError(f"op gave shape {result.shape} for operands of shape {left.shape}")
     if not np.can_cast(result.dtype, dtype, "same_kind"):

@@ -25,10 +25,10 @@ from ..transport.group import RingGroup
 from ..transport.state import NO_PLAN
 from . import composites, layout, numbers, requests
 from .agreement import Agreement, InStep
-from .arguments import Arguments, Operands
+from .arguments import Arguments, Operands, check_out
 from .cache import WORD, Preparer, input_shape, key_of
-from .plans import Plan
 from .requests import Request
+from .routed import RoutedCall
 
 if TYPE_CHECKING:
     from .device.collectives import DeviceCollectives
@@ -150,12 +150,12 @@ class Engine:
             return key, prepared, self._plan(prepared, shape, given.counts)
         return key, None, None
 
-    def _plan(self, prepared: PreparedCall, shape: Shape, counts: Any) -> Plan | None:
+    def _plan(self, prepared: PreparedCall, shape: Shape, counts: Any) -> RoutedCall | None:
         """None if the lengths do not fit."""
         last: Any = prepared.memo.get("plan")
         if last is not None and last[:2] == (shape, counts):
             return last[2]
-        plan = Plan(prepared.routing, shape, counts)
+        plan = RoutedCall(prepared.routing, shape, counts)
         plan.request, plan.identity = prepared.request, prepared.memo.get("identity")
         if not prepared.routing.exchanges:
             plan.settle(prepared.collective, prepared.dtype, plan.request.reduction)
@@ -217,14 +217,14 @@ class Engine:
         return given.out
 
     def _attempt(
-        self, prepared: PreparedCall, plan: Plan, given: Arguments, operands: Operands
+        self, prepared: PreparedCall, plan: RoutedCall, given: Arguments, operands: Operands
     ) -> Any:
         """The call's result, or _MISS if some rank proposed another."""
         if prepared.routing.exchanges and not self._exchange_notes(prepared, plan):
             return _MISS
         source, target, model = operands.source, operands.target, operands.model
         try:
-            plan.check_out(target)
+            check_out(target, prepared.dtype, plan.shape, prepared.request.device)
         except (TypeError, ValueError) as error:
             self._agreement.reject(given.collective.name, error, has_entered=True)
         if prepared.request.device != CPU:
@@ -248,7 +248,7 @@ class Engine:
             result = given.out if target is not None else arrays.present(result, model, form)
         return (result, plan.rows[:]) if given.return_counts and result is not _MISS else result
 
-    def _exchange_notes(self, prepared: PreparedCall, plan: Plan) -> bool:
+    def _exchange_notes(self, prepared: PreparedCall, plan: RoutedCall) -> bool:
         call = replace(prepared.memo["notes"], signature=plan.signature ^ COUNTS_STAGE)
         told = np.array(plan.told if call.collective.splits else plan.told[:NOTE_WORDS], WORD)
         if not self.channel.attempt(call, told, heard := np.empty(len(plan.heard), WORD)):
@@ -256,7 +256,9 @@ class Engine:
         plan.heard = heard.tolist()
         return plan.settle(prepared.collective, prepared.dtype, None)
 
-    def _attempt_on_device(self, prepared: PreparedCall, plan: Plan, operands: Operands) -> Any:
+    def _attempt_on_device(
+        self, prepared: PreparedCall, plan: RoutedCall, operands: Operands
+    ) -> Any:
         devices, started = self.devices, len(self.backends.started)
         with devices.timeline.turn:
             if not self.channel.agree(plan.signature):

@@ -12,7 +12,8 @@ from ..arrays import ARRAY, NUMPY_SCALAR, Operand
 from ..collectives import ALLREDUCE
 from ..kernels.reference.numerics import combine, standard_arithmetic
 from ..kernels.summation import TOTAL_WORDS, Summation
-from .composites import Runner, Steps, check_out, delivered, on_host, step
+from .arguments import check_out
+from .composites import Runner, Steps, delivered, on_host, step
 
 _DOUBLE, _WORD = np.dtype(np.float64), np.dtype(np.int64)
 _LEAST_EXPONENT = -1074

@@ -12,7 +12,7 @@ from ..backend import Backend, Call, Memory
 from ..collectives import Shape
 from ..dtypes import DType, has_gaps
 from ..kernels.routing import NO_AXIS, runs_in_place
-from .plans import Plan, flat_call
+from .routed import RoutedCall, flat_call
 
 _TILE_BYTES = 1 << 20
 """Small enough for the temporaries to stay in the cache."""
@@ -23,7 +23,7 @@ Kernel = Callable[[Call, Any, Any], bool]
 
 
 def run(
-    plan: Plan,
+    plan: RoutedCall,
     backend: Backend,
     memory: Memory,
     kernel: Kernel,
@@ -111,7 +111,7 @@ def _tiles(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
     return product([slice(None)], *reversed(cuts))
 
 
-def _run_regrouped(plan: Plan, memory: Memory, kernel: Kernel, x: Any, out: Any) -> bool:
+def _run_regrouped(plan: RoutedCall, memory: Memory, kernel: Kernel, x: Any, out: Any) -> bool:
     """Blocks along a later axis are interleaved. Equal ones are regrouped a tile at a time."""
     call, routing = plan.call, plan.routing
     counts, rows = (plan.counts, plan.rows) if routing.uneven else (None, None)

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib
 import inspect
+from collections import Counter
 from importlib.util import resolve_name
 
 import pytest
@@ -101,3 +102,9 @@ def test_public_names_have_docstrings(name):
         if not text or (inspect.isclass(value) and text.startswith(f"{value.__name__}(")):
             bare.append(path)
     assert bare == []
+
+
+def test_no_class_name_is_used_twice():
+    nodes = (node for tree in TREES.values() for node in ast.walk(tree))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mpicoll.collectives import COLLECTIVES
-from mpicoll.dispatch.plans import flat_call
+from mpicoll.dispatch.routed import flat_call
 from mpicoll.dtypes import BFLOAT16
 from mpicoll.kernels.native.programs import RECEIVE, SEND
 from mpicoll.kernels.twolevel.planner import Planner

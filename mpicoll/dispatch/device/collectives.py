@@ -12,7 +12,7 @@ from ...kernels.device.staging import stage
 from ...kernels.device.timeline import Timeline
 from ...transport.group import RingGroup
 from .. import layout
-from ..plans import Plan
+from ..routed import RoutedCall
 from .streams import DeviceStreams
 
 
@@ -24,7 +24,7 @@ class DeviceCollectives:
 
     def run(
         self,
-        plan: Plan,
+        plan: RoutedCall,
         backend: Backend,
         kernel: layout.Kernel | None,
         source: Operand | None,
@@ -55,7 +55,7 @@ class DeviceCollectives:
 
     def _queue(
         self,
-        plan: Plan,
+        plan: RoutedCall,
         backend: Backend,
         kernel: layout.Kernel | None,
         memory: Memory,

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import dtypes
-from ..arrays import Operand
 from ..backend import Call
 from ..collectives import Collective, Shape
 from ..dtypes import DType
@@ -42,7 +40,7 @@ def routing_for(
     return routing
 
 
-class Plan:
+class RoutedCall:
     """Making it works out the signature. Once `heard` has the others' notes, `settle` the rest."""
 
     call: Call
@@ -76,17 +74,6 @@ class Plan:
         )
         return block != ABSENT
 
-    def check_out(self, target: Operand | None) -> None:
-        if target is None or self.shape is None:
-            return
-        out, dtype = target.data, self.call.dtype
-        if dtypes.native(out.dtype) != dtype:
-            raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
-        if out.shape != self.shape:
-            raise ValueError(f"out has shape {out.shape}, but the result has shape {self.shape}")
-        if target.device != self.request.device:
-            raise ValueError(f"out is on {target.device}, but x is on {self.request.device}")
-
 
 def flat_call(
     collective: Collective,
@@ -100,7 +87,7 @@ def flat_call(
 ) -> Call:
     """The call in which each part has `block` elements."""
     shape = (block * (size if collective.splits else 1),)
-    plan = Plan(routing_for(collective, rank, size, root), shape, None)
+    plan = RoutedCall(routing_for(collective, rank, size, root), shape, None)
     plan.signature = signature
     plan.settle(collective, dtype, reduction)
     return plan.call
