@@ -27,7 +27,7 @@ from mpicoll.commands.timing import Contender, Schedule, race
 from mpicoll.runtime import launch
 
 LONGEST = 3000
-SCHEDULE = Schedule(repeats=7, repeat_seconds=0.002)
+SCHEDULE = Schedule(repeats=9, repeat_seconds=0.002)
 LOOPBACK_HOSTS = ("-launcher", "fork", "-hosts", "127.0.0.1:1,127.0.0.2:1")
 RINGS_WEIGHED = 16
 
