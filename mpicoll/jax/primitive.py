@@ -12,6 +12,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Effect, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .. import runtime
+from ..errors import UnavailableError
 from ..gradients.collective import CollectiveCall
 from .running import prepared, twin_of, view
 
@@ -68,6 +70,12 @@ def _register() -> Any:
 
 
 def _lower(ctx: Any, *operands: Any, call: CollectiveCall, order: int) -> Any:
+    MPI = runtime.load_mpi()
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise UnavailableError(
+            "compiled calls run on XLA's threads, so MPI must be started with MPI_THREAD_MULTIPLE, "
+            "as mpi4py does by default"
+        )
     twin_of(call.comm)  # Now, as it takes a call on the program's own ring.
     arrays = (*ctx.avals_in, *ctx.avals_out)
 

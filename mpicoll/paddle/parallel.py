@@ -95,11 +95,14 @@ class _Averager:
         if not self.is_due:
             return
         self.is_due = False
-        grads = [parameter.grad for parameter in self._parameters]
+        # Fleet's mixed precision moves each gradient into a float32 `main_grad`.
+        grads = [x.main_grad if hasattr(x, "main_grad") else x.grad for x in self._parameters]
         anywhere = self._comm.allreduce(np.array([grad is not None for grad in grads], bool), "max")
         used = []
         for parameter, grad in compress(zip(self._parameters, grads, strict=True), anywhere):
-            if grad is None:
+            if grad is None and hasattr(parameter, "main_grad"):
+                grad = parameter.main_grad = paddle.zeros_like(parameter, "float32")
+            elif grad is None:
                 parameter.grad = paddle.zeros_like(parameter)
             used.append(parameter.grad if grad is None else grad)
         self._comm.allreduce_many(used, "avg", out=used)
@@ -113,7 +116,7 @@ def _on_gradient(averager: "ref[_Averager]", shape: Any, grad: Any) -> Any:
     """Makes a sparse gradient dense. The reference is weak, as no collector sees Paddle's hooks."""
     if (alive := averager()) is not None:
         alive.schedule()
-    if not grad.is_selected_rows():
+    if grad is None or not grad.is_selected_rows():
         return None
     rows, values = paddle.to_tensor(grad.rows(), "int64"), paddle.to_tensor(grad.numpy())
     return paddle.zeros(shape, grad.dtype).index_add_(rows, 0, values)

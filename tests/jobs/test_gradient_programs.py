@@ -39,6 +39,22 @@ def test_a_program_may_end_while_jax_still_runs_its_calls(run_ranks):
     assert "Error" not in job.stderr
 
 
+FUNNELED = """
+import jax, mpicoll, mpicoll.jax, pytest
+mpicoll.init()
+assert mpicoll.jax.allreduce(1) == 2
+with pytest.raises(mpicoll.UnavailableError, match="MPI_THREAD_MULTIPLE"):
+    jax.jit(mpicoll.jax.allreduce)(1)
+"""
+
+
+@pytest.mark.slow
+def test_compiled_jax_calls_need_mpi_with_threads(run_ranks):
+    require("jax")
+    job = run_ranks(2, "-c", FUNNELED, env={"MPI4PY_RC_THREAD_LEVEL": "funneled"}, timeout=120)
+    assert job.returncode == 0, job.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("script", "rows"), [("paddle_vs_gloo", 1), ("jax_vs_mpi4jax", 2)])
 def test_the_benchmark_runs(run_ranks, script, rows):

@@ -242,6 +242,25 @@ def test_data_parallel_with_recomputation(world, reentrant):
         assert_close(ours.grad, expected.grad)
 
 
+def test_data_parallel_with_float32_gradients_of_half_parameters(world):
+    from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+    class Scaled(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.common, self.rare = (self.create_parameter([1], dtype="float16") for _ in range(2))
+
+        def forward(self, x):
+            return x * self.common.cast("float32") + (
+                0 if world.rank else self.rare.cast("float32")
+            )
+
+    model = mp.DataParallel(MixPrecisionLayer(inner := Scaled()))
+    model(paddle.full([1], world.rank + 1.0)).backward()
+    found = [parameter.main_grad.item() for parameter in inner.parameters()]
+    assert found == pytest.approx([(world.size + 1) / 2, 1 / world.size])
+
+
 def test_models_that_differ_are_refused(world):
     with pytest.raises(mpicoll.MismatchError, match=r"rank 0 has weight.*\[2, 1\], rank 1.*\[2, 2"):
         mp.DataParallel(paddle.nn.Linear(2, 1 + world.rank))

@@ -112,13 +112,13 @@ EVEN = {
         lambda xs, rank: block(xs[-1], xs, rank, 1),
     ),
     "alltoall": (lambda x, last: mt.alltoall(x), exchanged),
-    "scan": (lambda x, last: mt.collectives.scan(x), lambda xs, rank: sum(xs[: rank + 1])),
+    "scan": (lambda x, last: mt.scan(x), lambda xs, rank: sum(xs[: rank + 1])),
     "exscan": (
-        lambda x, last: mt.collectives.exscan(x, "avg"),
+        lambda x, last: mt.exscan(x, "avg"),
         lambda xs, rank: mean(xs[:rank]) if rank else xs[0].flatten()[:0],
     ),
     "reduce_scatterv": (
-        lambda x, last: mt.collectives.reduce_scatterv(x[:, 1:], axis=1),
+        lambda x, last: mt.reduce_scatterv(x[:, 1:], axis=1),
         lambda xs, rank: block(sum(xs)[:, 1:], xs, rank, 1),
     ),
     "transpose": (
@@ -320,6 +320,39 @@ def test_model_parallel_operators_under_transforms(world):
         func.vmap(func.grad(sharded_loss), (None, 0))(table[mine], ids),
         func.vmap(func.grad(loss), (None, 0))(table, ids)[:, mine],
     )
+
+
+def test_jacobians_and_nested_batches(world):
+    x, func = random(0, 2, 3), torch.func  # With one x on all ranks, the call is a product.
+
+    def parallel(x):
+        return mt.allreduce(x.sin()).square().sum()
+
+    def alone(x):
+        return (world.size * x.sin()).square().sum()
+
+    torch.testing.assert_close(func.jacfwd(parallel)(x), func.grad(alone)(x))
+    torch.testing.assert_close(func.hessian(parallel)(x), func.hessian(alone)(x))
+    torch.testing.assert_close(func.jacrev(func.jacrev(parallel))(x), func.hessian(alone)(x))
+    nested = func.vmap(func.vmap(mt.allgather), 1)(x + world.rank)
+    torch.testing.assert_close(nested, x.T[..., None] + torch.arange(world.size))
+
+
+def test_plain_operators_refuse_a_tangent(world):
+    x, ops = random(0, world.size, world.size), mpicoll.ops
+    calls = [
+        ops.c_identity,
+        ops.c_allreduce_sum,
+        ops.partial_allgather,
+        lambda x: ops.c_embedding(x, [0]),
+        lambda x: ops.c_split(x, use_calc_stream=False).wait(),
+    ]
+    for call in calls * 2:
+        call(x)
+        with forward_ad.dual_level(), pytest.raises(ValueError, match="tangent"):
+            call(forward_ad.make_dual(x, x))
+        with pytest.raises((ValueError, TypeError, RuntimeError)):
+            torch.func.jvp(call, (x,), (x,))
 
 
 def test_a_tangent_on_one_rank_reaches_all(world):
