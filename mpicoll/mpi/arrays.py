@@ -60,6 +60,15 @@ def is_root(place: Place, root: Any) -> bool:
     return bool(root == place.rank)
 
 
+def check_counts(ring: Communicator, expected: list[int], counts: list[int]) -> None:
+    """A wrong total has failed in the agreement. This finds the right one, split otherwise."""
+    if counts != expected:
+        raise MismatchError(
+            f"rank {ring.rank} on {ring.hosts[ring.rank]} expects the counts {expected}, "
+            f"but the ranks sent {counts}"
+        )
+
+
 def barrier(place: Place) -> Prepared:
     return lambda ring: ring.barrier(), BYTE, None, None
 
@@ -240,12 +249,7 @@ def _alike(array: Array, model: Array | Blocks) -> Array:
 
 
 def _fill(ring: Communicator, out: Blocks, counts: list[int]) -> None:
-    # A wrong total has failed in the agreement; this is the same total, split otherwise.
-    if counts != out.counts:
-        raise MismatchError(
-            f"rank {ring.rank} on {ring.hosts[ring.rank]} expects the counts {out.counts}, "
-            f"but the ranks sent {counts}"
-        )
+    check_counts(ring, out.counts, counts)
     out.unpack()
 
 

@@ -167,6 +167,8 @@ def is_derived(spec: Any) -> bool:
     """Whether `spec` names a datatype that has no dtype. Much quicker than being refused."""
     if (type(spec) is list or type(spec) is tuple) and spec:
         datatype = spec[-1]
+        if (type(datatype) is list or type(datatype) is tuple) and datatype:  # One for each rank.
+            datatype = datatype[0]
         return type(datatype) is MPI.Datatype and datatype.handle not in DTYPES and bool(datatype)
     return False
 

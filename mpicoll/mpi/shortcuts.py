@@ -9,7 +9,7 @@ from typing import Any
 from mpi4py import MPI
 from numpy import ndarray
 
-from .arrays import ARITHMETIC
+from .arrays import ARITHMETIC, check_counts
 from .buffers import DTYPES
 from .calls import ON_ARRAYS
 from .route import DISAGREEMENTS, direct, route_of, routes
@@ -73,6 +73,18 @@ def Scan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
         _recover(self, error, "Scan", sendbuf, recvbuf, op)
 
 
+def Exscan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
+    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+    if ring is None or name is None or x is None or out is None:
+        return _run(self, "Exscan", sendbuf, recvbuf, op)
+    try:
+        ring.exscan(x, name, out=out if ring.rank else None)
+    except DISAGREEMENTS as error:
+        _recover(self, error, "Exscan", sendbuf, recvbuf, op)
+
+
 def Reduce_scatter_block(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
     ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
@@ -133,6 +145,29 @@ def Alltoall(self: Any, sendbuf: Any, recvbuf: Any) -> None:
         _recover(self, error, "Alltoall", sendbuf, recvbuf)
 
 
+def Allgatherv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
+    ring, x = direct.get(self.handle), _flat(sendbuf)
+    if ring is None or x is None or (blocks := _packed(recvbuf, ring.size)) is None:
+        return _run(self, "Allgatherv", sendbuf, recvbuf)
+    try:
+        _, counts = ring.allgatherv(x, out=blocks[0], return_counts=True)
+    except DISAGREEMENTS as error:
+        return _recover(self, error, "Allgatherv", sendbuf, recvbuf)
+    check_counts(ring, blocks[1], counts)
+
+
+def Alltoallv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
+    ring = direct.get(self.handle)
+    sent = ring and _packed(sendbuf, ring.size)
+    if ring is None or sent is None or (blocks := _packed(recvbuf, ring.size)) is None:
+        return _run(self, "Alltoallv", sendbuf, recvbuf)
+    try:
+        _, counts = ring.alltoallv(sent[0], sent[1], out=blocks[0], return_counts=True)
+    except DISAGREEMENTS as error:
+        return _recover(self, error, "Alltoallv", sendbuf, recvbuf)
+    check_counts(ring, blocks[1], counts)
+
+
 def barrier(self: Any) -> None:
     Barrier(self)
 
@@ -150,6 +185,23 @@ def _flat(spec: Any, in_place: Any = None) -> Any:
     elif type(spec) is not ndarray:
         return in_place if spec is IN_PLACE else None
     return spec if spec.ndim == 1 else spec.ravel("K") if spec.flags.forc else None
+
+
+def _packed(spec: Any, size: int) -> Any:
+    """The array and counts of `[array, counts]`, with or without the array's own datatype."""
+    if (type(spec) is not list and type(spec) is not tuple) or not 2 <= len(spec) <= 3:
+        return None
+    array, counts = spec[0], spec[1]
+    if len(spec) == 3 or type(array) is not ndarray or array.ndim != 1:
+        array = _flat(spec[::2] if len(spec) == 3 else array) if type(array) is ndarray else None
+    if type(counts) is ndarray and counts.ndim == 1:
+        counts = counts.tolist()
+    if array is None or type(counts) is not list or len(counts) != size:
+        return None
+    total = sum(counts)
+    if type(total) is not int or total > len(array):
+        return None
+    return array if total == len(array) else array[:total], counts
 
 
 def _run(comm: Any, name: str, *arguments: Any) -> None:

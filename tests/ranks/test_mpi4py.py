@@ -120,6 +120,7 @@ def forms(MPI, rank, size):
         ],
         "Alltoallv": [
             lambda x, y: ([x, pairs], [y, pairs]),
+            lambda x, y: ((grid(x, size), np.array(pairs), INT), [y, pairs, INT]),
             lambda x, y: ([x, (pairs, backwards)], [y, pairs, 5, INT]),
             lambda x, y: (IN_PLACE, [x, (pairs, backwards)]),
         ],
@@ -278,6 +279,13 @@ def test_ranks_that_differ_get_a_mismatch_and_can_go_on(MPI, wrapped):
                 wrong()
             assert not out.any()
     assert c.allreduce(c.rank) == sum(range(size))
+
+
+def test_counts_with_the_right_total_and_wrong_parts_are_found(wrapped):
+    counts = [2, 0] + [1] * (wrapped.size - 2)
+    for form in (counts, (counts, None)):
+        with pytest.raises(mpicoll.MismatchError, match=r"expects the counts \[2, 0"):
+            wrapped.Allgatherv(np.ones(1), [np.zeros(wrapped.size), form])
 
 
 def test_bad_arguments_raise_mpi4pys_error_and_the_call_can_be_repeated(MPI, wrapped):
