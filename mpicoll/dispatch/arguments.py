@@ -31,6 +31,8 @@ class Arguments(NamedTuple):
     def by_value(self) -> "Arguments":
         """With options that cannot change any more. Bad ones stay, for the check to refuse."""
         collective, x, out, op, root, axis, concat_axis, like, counts, return_counts = self
+        if root is axis is counts is None:
+            return self
         root, axis, concat_axis = map(as_index, (root, axis, concat_axis))
         counts = None if counts is None else _as_counts(counts)
         return Arguments(

@@ -1,7 +1,7 @@
 """The plan cache: each kind of call is prepared once, and then found by its arguments' values."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,16 @@ WORD = np.dtype(np.int64)
 def key_of(given: Arguments, dtype: dtypes.DType | None, ndim: int = 0, form: int = ARRAY) -> int:
     """The key that compiled code works out for the same arguments. Raises if an option is bad."""
     op = hash(given.op) if type(given.op) is str else id(given.op)
-    options = (NO_OPTION if each is None else each for each in given[4:7])
-    key = rules.options_key(id(given.collective), op, *options)
-    has_x, has_counts = given.x is not None, given.counts is not None
-    return rules.call_key(key, 0 if dtype is None else hash(dtype), ndim, form, has_x, has_counts)
+    flags = form, given.x is not None, given.counts is not None
+    return _hashed(
+        id(given.collective), op, given[4:7], 0 if dtype is None else hash(dtype), ndim, flags
+    )
+
+
+@lru_cache(maxsize=1024)
+def _hashed(collective: int, op: int, options: Any, dtype: int, ndim: int, flags: Any) -> int:
+    key = rules.options_key(collective, op, *(NO_OPTION if n is None else n for n in options))
+    return rules.call_key(key, dtype, ndim, *flags)
 
 
 class Preparer:

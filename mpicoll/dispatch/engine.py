@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 _MISS: Any = object()
 _BARRIER = Request(BARRIER.name)
+_BARRIER_SIGNATURE = requests.sign(_BARRIER.essence())
+_BARRIER_KEY = key_of(Arguments(BARRIER), None)
 
 T = TypeVar("T")
 
@@ -90,11 +92,13 @@ class Engine:
     def _run_in_python(self, *arguments: Any) -> Any:
         if composites.needs_python(given := Arguments(*arguments)):
             return composites.reduce_in_python(self, given)
+        if type(given.x) is bool and type(given.op) is str and given.op == "sum":
+            return self.run(given.collective, int(given.x), *arguments[2:])  # Counting is common.
         return self._agreement.guarded(self._run, given)
 
     def _run(self, given: Arguments) -> Any:
         if given.collective is BARRIER:
-            return self._agreement.meet(_BARRIER, self._after_barrier, 0)
+            return self._agreement.meet(_BARRIER, self._after_barrier, _BARRIER_SIGNATURE)
         ring, agreement = self.ring, self._agreement
         try:
             given = given.by_value()
@@ -298,8 +302,8 @@ class Engine:
         hosts = (self.channel, self.backends.started["reference"])
         others = [each for each in self.backends.started.values() if each not in hosts]
         if others := [each for each in others if hasattr(each, BARRIER.name)]:
-            call = barrier_call(self.ring.size, requests.sign(_BARRIER.essence()))
+            call = barrier_call(self.ring.size, _BARRIER_SIGNATURE)
             for backend in others:
                 backend.barrier(call, None, None)  # type: ignore[attr-defined]
-        elif self.cache.get(key := key_of(Arguments(BARRIER), None)) is None:
-            self._preparer.keep(key, self._preparer.prepare_barrier(_BARRIER))
+        elif self.cache.get(_BARRIER_KEY) is None:
+            self._preparer.keep(_BARRIER_KEY, self._preparer.prepare_barrier(_BARRIER))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -32,9 +33,8 @@ class Fusion:
             xs, out = (tuple(v[i] for i in order) if type(v) is tuple else v for v in (xs, out))
             found = dict(zip(order, self.allreduce(xs, op, out, None), strict=True))
             return {key: found[i] for i, key in enumerate(keys)}
-        key = type(xs) is tuple and type(op) is str and self._survey(xs, out)
-        if key and (grouping := self._groupings.get((key, op))) is not None:
-            return self._meet(grouping, self._run_plain, xs, out)
+        if type(xs) is tuple and type(op) is str and (results := self._run_known(xs, op, out)):
+            return results
         try:
             sources, targets, reduction = _check(xs, op, out)
             inputs = tuple(each.data for each in sources)
@@ -61,6 +61,29 @@ class Fusion:
         if out is not None:
             return list(out)
         return [arrays.present(y, x, x.form) for y, x in zip(results, sources, strict=True)]
+
+    def _run_known(self, xs: tuple[Any, ...], op: str, out: Any) -> list[Any] | None:
+        """For arrays or tensors like an earlier call's. None, with nothing done, for others."""
+        inputs, places = xs, out
+        if (adapter := arrays.adapters.get(type(xs[0])) if xs else None) is not None:
+            kinds = {*map(type, xs), *map(type, out if type(out) is tuple else ())}
+            if adapter.will_write is None or len(kinds) > 1 or type(out) not in (tuple, NoneType):
+                return None
+            try:
+                inputs = tuple(map(adapter.view, xs))
+                places = inputs if out is xs else out and tuple(map(adapter.view, out))
+            except Exception:
+                return None
+        if (grouping := self._groupings.get((self._survey(inputs, places), op))) is None:
+            return None
+        results: list[Any] = self._meet(grouping, self._run_plain, inputs, places)
+        if adapter is None or adapter.will_write is None or adapter.wrap is None:
+            return results
+        if out is None:
+            return list(map(adapter.wrap, results))
+        for each in out:
+            adapter.will_write(each)
+        return list(out)
 
     def _survey(self, xs: tuple[Any, ...], out: Any) -> int:
         """A hash of the dtypes and shapes if compiled code can take these arrays, or else 0."""
@@ -122,7 +145,8 @@ class Fusion:
 def unpacked(xs: Any, out: Any) -> tuple[Any, Any, list[Any] | None]:
     """The arrays of `xs` and `out` as tuples, and a dict's keys. Bad ones stay as they are."""
     if type(xs) is list and (out is None or type(out) is list):
-        return tuple(xs), None if out is None else tuple(out), None
+        inputs = tuple(xs)
+        return inputs, inputs if out is xs else None if out is None else tuple(out), None
     keys = list(xs) if isinstance(xs, Mapping) else None
 
     def as_tuple(values: Any) -> Any:

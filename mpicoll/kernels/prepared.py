@@ -60,8 +60,8 @@ class PlanCache(NamedTuple):
 
     @classmethod
     def empty(cls) -> "PlanCache":
-        table = np.zeros(SLOTS, np.int64), [None] * SLOTS
-        return cls(*table, [None] * HISTORY_LENGTH, np.zeros((HISTORY_LENGTH, MOST_AXES), np.int64))
+        shapes = np.zeros((HISTORY_LENGTH, MOST_AXES), np.int64)
+        return cls(np.zeros(SLOTS, np.int64), [None] * SLOTS, [None] * HISTORY_LENGTH, shapes)
 
     def get(self, key: int) -> PreparedCall | None:
         return self.prepared[slot_of(self.keys.data, key)]  # type: ignore[arg-type]
