@@ -69,7 +69,7 @@ def conform(name, library, order, options):
     sums = {
         case["path"]
         for case in cases
-        if (case["dtype"], case["op"]) == ("float32", "sum") and case["path"] != "fallback"
+        if (case["dtype"], case["op"]) == ("float32", "sum") and "scan" not in case["call"]
     }
     print(f"cases by path: {dict(Counter(case['path'] for case in cases))}")
     if any((path == "staged") != LAYOUTS[name].staged for path in sums):

@@ -27,9 +27,9 @@ def check(memory, result, seed, ranks=range(comm.size)):
 
 @pytest.fixture
 def passes(run_ranks):
-    def passes(vendor, program, ranks=2, **env):
+    def passes(vendor, program, ranks=2, hosts=None, **env):
         env |= standins.environment(vendor)
-        job = run_ranks(ranks, "-c", START + program, vendor, env=env, timeout=120)
+        job = run_ranks(ranks, "-c", START + program, vendor, env=env, hosts=hosts, timeout=120)
         assert job.returncode == 0, job.stdout + job.stderr
 
     return passes
@@ -107,6 +107,23 @@ check(memory, ring.allreduce(x), 0)
 check(memory, ring.allgatherv(x)[: x.size], 0, [0])
 """
     passes("cuda", program, NCCL_COMM_BLOCKING=blocking)
+
+
+@pytest.mark.slow
+def test_scans_and_functions_go_through_the_host_across_hosts(passes):
+    program = """
+os.environ["STANDIN_HOST"], frameworks.current.ordinal = str(comm.rank), 0
+ring = comm.dup(backend="cuda")
+x = (memory := ring.memory("cupy")).from_host(values(0))
+assert ring.backend == "twolevel"
+assert ring.explain("scan", x).path == "staged"
+assert ring.explain("allreduce", x, op=np.add).path == "fallback"
+check(memory, ring.scan(x), 0, range(comm.rank + 1))
+check(memory, ring.exscan(x), 0, range(comm.rank))
+check(memory, ring.allreduce(x, np.add), 0)
+assert controls.calls("ncclAllReduce") == 0
+"""
+    passes("cuda", program, hosts=[1, 1])
 
 
 JAMMED = """

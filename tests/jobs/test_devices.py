@@ -35,13 +35,15 @@ def assert_whole_suite(cases):
 
 
 def paths(cases):
-    return {case["path"] for case in cases} - {"fallback"}
+    """Those of the reductions, but for the scans, which are always staged."""
+    return {case["path"] for case in cases if case["op"] and "scan" not in case["call"]}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("vendor", standins.VENDORS)
 def test_the_whole_suite_passes_bit_for_bit_through_the_real_binding(run_ranks, vendor):
-    cases = conform(run_ranks, 3, *COMMAND, "--backend", vendor, env=standins.environment(vendor))
+    env, ranks = standins.environment(vendor), 3 if vendor in ("cuda", "xpu") else 2
+    cases = conform(run_ranks, ranks, *COMMAND, "--backend", vendor, env=env)
     assert_whole_suite(cases)
     assert paths(cases) == {"native", "staged"}
 
@@ -50,7 +52,7 @@ def test_the_whole_suite_passes_bit_for_bit_through_the_real_binding(run_ranks, 
 @pytest.mark.parametrize("vendor", standins.VENDORS)
 def test_the_whole_suite_passes_in_the_vendors_order(run_ranks, vendor):
     env = standins.environment(vendor) | VENDOR_ORDER
-    cases = conform(run_ranks, 3 if vendor == "cuda" else 2, *COMMAND, "--backend", vendor, env=env)
+    cases = conform(run_ranks, 3 if vendor == "mlu" else 2, *COMMAND, "--backend", vendor, env=env)
     assert_whole_suite(cases)
     assert paths(cases) == {"native", "widened", "staged"}
 

@@ -45,7 +45,7 @@ def test_every_layout_is_checked_with_each_library_and_timed(tmp_path):
             report = json.loads((tmp_path / f"{layout}-{library}-{order}.json").read_text())
             assert report["exact_order"] == (order == "exact")
             assert {case["status"] for case in report["cases"]} == {"passed"}
-            paths = {case["path"] for case in report["cases"]} - {"fallback"}
+            paths = {case["path"] for case in report["cases"]}
             assert (paths == {"staged"}) == (layout == "staged")
     paths = re.findall(r"^bfloat16 +4194304  (\w+) +(\w+) +\d", job.stdout, re.M)
     assert paths == [("native", "widened")] * 2 + [("staged", "staged"), ("native", "widened")]

@@ -1,10 +1,13 @@
 """device_order="exact": the reference's bits, and what they cost. On the stand-in GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import mpicoll
 from mpicoll import dtypes
+from mpicoll.collectives import ALLREDUCE
 from mpicoll.kernels.device import trials
 from mpicoll.kernels.device.runtime import Device
 from tests.ranks.checks import assert_same, everyone, expected
@@ -75,6 +78,7 @@ def test_it_sends_the_bytes_of_a_ring_in_two_launches(comm, library, monkeypatch
         for call, launches, sent in [
             (comm.allreduce, 2, 2 * (size - 1) * share),
             (comm.reduce_scatter, 1, (size - 1) * share),
+            (comm.reduce_scatterv, 1, (size - 1) * share),
             (comm.reduce, 2, (size - 1 + (comm.rank != 0)) * share),
         ]:
             found = costs(comm, controls, lambda call=call: without_waiting(call))
@@ -150,6 +154,14 @@ def test_kernels_that_are_not_exact_are_found_out(
         f"for {dtype} {fault}"
     )
     assert_same(memory.to_host(comm.allreduce(x, op)), expected(comm, "allreduce", inputs, op=op))
+
+
+def test_a_collective_or_op_that_is_not_known_by_name_is_declined(comm):
+    backend, dtype = comm._engine.backends.asked_for, np.dtype(np.float32)
+    assert backend.supports(ALLREDUCE, dtype, "sum").path is not None
+    for ask in (backend.supports, type(backend).foresee):
+        assert ask(replace(ALLREDUCE, name="allmedian"), dtype, "sum").path is None
+        assert ask(ALLREDUCE, dtype, "median").path is None
 
 
 def test_ranks_must_agree_on_a_known_order(comm):

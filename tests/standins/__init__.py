@@ -40,6 +40,8 @@ def folder(vendor):
     headers = [HERE / "include"]
     if vendor == "cuda":
         headers += [nvidia_folder(name) / "include" for name in ("nccl", "cu13")]
+        if not (headers[-1] / "crt").exists():  # PyTorch's build for CUDA brings only the others.
+            pytest.skip("could not import 'nvidia-cuda-crt'")
     sources = sorted([*HERE.glob("*.cpp"), *HERE.rglob("*.h")])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
     build = HERE.parents[1] / "build" / f"standins-{digest}"

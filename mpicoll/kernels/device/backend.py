@@ -25,6 +25,8 @@ from .vendor_order import WIDENED_BYTES, VendorReduction
 
 TOKEN = np.dtype(np.int32)
 _REDUCTIONS = (None, "sum", "prod", "max", "min", "avg", "band", "bor", "bxor")
+_VENDORS_OWN = ("allreduce", "reduce", "reduce_scatter")
+_STAGED = ("scan", "exscan")
 _THROUGH_HOST = "so it goes through pinned host memory to the CPU backend"
 
 
@@ -58,13 +60,14 @@ class DeviceBackend(Backend):
         group: RingGroup | None = None,
     ) -> Support:
         binding = cls.vendor.load()
-        if refusal := _unknown(collective, reduction):
-            return refusal
+        if elsewhere := _on_host(collective, reduction):
+            return elsewhere
         if reduction is None:
             path, reason = _moving(binding, collective, offered(binding))
         else:
             exact, ranks = (True, 2) if group is None else (_is_exact(group), group.size)
-            method = _method(binding, advertised(binding, exact), exact, ranks, dtype, reduction)
+            facts = binding, advertised(binding, exact), exact, ranks
+            method = _method(*facts, collective, dtype, reduction)
             path, reason = _reducing(binding, method, ranks, dtype, reduction, memory)
         return Support(
             path, f"{reason}; the first call on {cls.device} may find that it must stage"
@@ -80,7 +83,7 @@ class DeviceBackend(Backend):
         """For the devices that the ranks now use, unless the library cannot join those."""
         self._obstacle = f"{self.binding.title} has not connected"
         self._connections: dict[tuple[int, ...], VendorConnection | str] = {}
-        self._methods: dict[tuple[DType, str], VendorReduction | None] = {}
+        self._methods: dict[tuple[Collective, DType, str], VendorReduction | None] = {}
         self._ordinals: Sequence[int | None] = ()
         # The rank's place on its host in the whole job, so that all its rings pick one device.
         family = group.ring.family
@@ -116,13 +119,13 @@ class DeviceBackend(Backend):
         self, collective: Collective, dtype: DType, reduction: str | None, memory: Any = None
     ) -> Support:
         """The path of a reduction depends on the kernels that come with the arrays' `memory`."""
-        if refusal := _unknown(collective, reduction):
-            return refusal
+        if elsewhere := _on_host(collective, reduction):
+            return elsewhere
         if self.connection is None:
             return Support("staged", f"{self._obstacle}, {_THROUGH_HOST}")
         if reduction is None:
             return _moving(self.binding, collective, self.connection.operations)
-        method = self._method(dtype, reduction)
+        method = self._method(collective, dtype, reduction)
         return _reducing(self.binding, method, self.group.size, dtype, reduction, memory)
 
     def run(self, call: Call, x: Any, out: Any) -> None:
@@ -130,12 +133,12 @@ class DeviceBackend(Backend):
         if not call.block * call.dtype.itemsize:
             return
         group, connection, memory = self.group, self.connection, (x if out is None else out).memory
-        if connection is None:
+        if connection is None or call.collective.name in _STAGED:
             stage(group, memory, call, x, out)
         elif call.reduction is None:
             with self._launching:
                 connection.move(call, x, out, memory)
-        elif (method := self._method(call.dtype, call.reduction)) is None:
+        elif (method := self._method(call.collective, call.dtype, call.reduction)) is None:
             if group.size == 1:
                 memory.copy(out, x)
                 return
@@ -150,7 +153,7 @@ class DeviceBackend(Backend):
                 vendor_order.reduce(connection, memory, method, call, x, out, chunk_bytes)
 
     allreduce = reduce = reduce_scatter = broadcast = allgather = gather = scatter = alltoall = run
-    allgatherv = gatherv = scatterv = alltoallv = run
+    allgatherv = gatherv = scatterv = alltoallv = reduce_scatterv = scan = exscan = run
 
     def barrier(self, call: Call, x: None, out: None) -> None:
         """Drain the compute streams, reduce one value, and wait for it."""
@@ -199,8 +202,10 @@ class DeviceBackend(Backend):
                 connection.try_reductions(call, memory, self.timeline.add)
         return connection
 
-    def _method(self, dtype: DType, reduction: str) -> VendorReduction | None:
-        if (key := (dtype, reduction)) not in self._methods:
+    def _method(
+        self, collective: Collective, dtype: DType, reduction: str
+    ) -> VendorReduction | None:
+        if (key := (collective, dtype, reduction)) not in self._methods:
             assert self.connection is not None
             facts = self.binding, self.connection.natives, self.exact_order, self.group.size
             self._methods[key] = _method(*facts, *key)
@@ -212,10 +217,16 @@ def _is_exact(group: RingGroup) -> bool:
 
 
 def _method(
-    binding: Binding, natives: Natives, exact: bool, ranks: int, dtype: DType, reduction: str
+    binding: Binding,
+    natives: Natives,
+    exact: bool,
+    ranks: int,
+    collective: Collective,
+    dtype: DType,
+    reduction: str,
 ) -> VendorReduction | None:
     """How the vendor's library reduces, or None if it is only to move the data."""
-    if exact and (dtype, reduction) not in natives:
+    if collective.name not in _VENDORS_OWN or (exact and (dtype, reduction) not in natives):
         return None
     return vendor_order.choose(dtype, reduction, ranks, natives, binding.title)
 
@@ -238,12 +249,14 @@ def _reducing(
     return Support(path, f"{binding.title} exchanges the blocks, and {reason}")
 
 
-def _unknown(collective: Collective, reduction: object) -> Support | None:
-    """Declines all that is not known here by name, which then goes through the host."""
+def _on_host(collective: Collective, reduction: object) -> Support | None:
+    """For what never runs on the device. All that is not known here by name is declined."""
     if collective.name not in COLLECTIVES and collective is not BARRIER:
         return Support(None, f"it does not implement {collective.name}")
     if reduction not in _REDUCTIONS:
         return Support(None, "it does not implement that op")
+    if collective.name in _STAGED:
+        return Support("staged", f"the vendors' libraries have no scans, {_THROUGH_HOST}")
     return None
 
 

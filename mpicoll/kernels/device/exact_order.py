@@ -43,10 +43,12 @@ class ExactReduction:
         self._inbox: DeviceArray | None = None
 
     def reduce_scatter(self, x: DeviceArray, out: DeviceArray) -> None:
-        for start in range(0, out.size, self._step):
-            own = out[start : start + self._step]
-            firsts = (part.start + start for part in self._call.sends)
-            self._fold(x, tuple(slice(first, first + own.size) for first in firsts), own)
+        for start in range(0, self._call.block, self._step):
+            chunk = slice(start, start + self._step)
+            spans = (range(part.start, part.stop)[chunk] for part in self._call.sends)
+            self._fold(x, tuple(slice(each.start, each.stop) for each in spans), out[chunk])
+
+    reduce_scatterv = reduce_scatter
 
     def allreduce(self, x: DeviceArray, out: DeviceArray) -> None:
         self._reduce(x, out, ALLGATHER, ALLGATHERV)

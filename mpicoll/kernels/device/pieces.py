@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from ...backend import NOTHING, Call
 
-COLLECTIVES = frozenset(
-    ("allreduce", "reduce", "reduce_scatter", "broadcast", "allgather", "gather", "scatter")
-) | frozenset(("alltoall", "allgatherv", "gatherv", "scatterv", "alltoallv"))
+COLLECTIVES = {
+    *("allreduce", "reduce", "reduce_scatter", "reduce_scatterv", "scan", "exscan"),
+    *("broadcast", "allgather", "gather", "scatter", "alltoall"),
+    *("allgatherv", "gatherv", "scatterv", "alltoallv"),
+}
 """Those whose shape the device code knows. It cuts and runs no other."""
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...arrays.memory import Memory
-from ...backend import Call
+from ...backend import Backend, Call
 from ...dtypes import DType
 from ...transport.group import RingGroup
 from .memory import PINNED_BYTES, DeviceMemory
@@ -30,6 +30,9 @@ class _Unpinned:
 
 def stage(group: RingGroup, memory: Memory, call: Call, x: Any, out: Any) -> None:
     """Run `call` on flat arrays of `memory`, a bounded piece at a time. It waits for `x`."""
+    assert isinstance(group.host, Backend)
+    if group.host.supports(call.collective, call.dtype, call.reduction).path is None:
+        group = group.subset(range(group.size))  # Its CPU backend is the reference.
     bus = memory if isinstance(memory, DeviceMemory) else _Unpinned(memory)
     for part, sent, received in pieces(call, x, out, group.ring.settings.chunk(PINNED_BYTES)):
         source = None if x is None else bus.pinned(sent.length, call.dtype)
