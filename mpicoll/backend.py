@@ -8,6 +8,13 @@ By then the arguments are checked and all ranks agree on the call. `x` and `out`
 contiguous arrays of `call.dtype` on the backend's device, and either is None on a rank that has
 none. The method fills `out` and leaves `x` alone. On a device it only has to queue that on the
 stream `(out if x is None else x).memory.stream`.
+
+A backend for a device may also move messages between devices, which otherwise go through the host:
+
+    def send(self, x, peer: int) -> None: ...
+    def recv(self, out, peer: int) -> None: ...
+
+mpicoll has then matched the two calls, and either may block until the peer has made the other.
 """
 
 from collections.abc import Callable, Iterable, Sequence

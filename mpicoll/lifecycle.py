@@ -189,7 +189,7 @@ def _wind_down() -> int:
     if ring.doomed:
         _announce(ring.doomed[0])
         return 1
-    progress.stop_courier()
+    progress.progress_thread.stop()
     # MPI may still read notices to ranks that had finished, after the interpreter has gone.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(ring.listening)))
     return 0

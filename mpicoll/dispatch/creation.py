@@ -143,9 +143,9 @@ def subgroup(parent: Ring, messages: Messages, ranks: Any, ring_id: Any) -> Engi
     # The list itself would make each rank's memory grow with the square of the members.
     digest = sign(ranks)
     try:
-        theirs = _swap(messages, ranks, (digest, tuple(offer)))
+        theirs = messages.swap_objects((digest, tuple(offer)), ranks, _SUBGROUP_TAG)
         odd = [rank for rank, each in zip(ranks, theirs, strict=True) if each[0] != digest]
-        odd_lists = _swap(messages, odd, ranks)
+        odd_lists = messages.swap_objects(ranks, odd, _SUBGROUP_TAG)
     except BaseException:
         if offer.is_claimed:
             release_id(offer.ring_id)
@@ -159,15 +159,6 @@ def subgroup(parent: Ring, messages: Messages, ranks: Any, ring_id: Any) -> Engi
         offer.withdraw(parent.family)
         raise
     return _join("subgroup", parent, ranks, [_Offer(*each[1]) for each in theirs], settings)
-
-
-def _swap(messages: Messages, ranks: list[int], mine: Any) -> list[Any]:
-    """Give `mine` to each of `ranks`, and get theirs."""
-    sends = [messages.send_object(mine, rank, _SUBGROUP_TAG, own_tag=True) for rank in ranks]
-    theirs = [messages.recv_object(rank, _SUBGROUP_TAG, own_tag=True).complete() for rank in ranks]
-    for send in sends:
-        send.complete()
-    return theirs
 
 
 def _duplicate(MPI: Any, mpi_comm: Any, timeout: float | None) -> Any:

@@ -22,7 +22,8 @@ def explain(engine: Engine, name: str, x: Any, op: Any) -> Choice:
         from .device.messages import foresee
 
         operand = arrays.adopt(x)
-        return Choice(engine.backends.name_for(operand.device), *foresee(engine.ring, operand))
+        way = foresee(engine.ring, engine.backends, operand)
+        return Choice(engine.backends.name_for(operand.device), *way)
     if name in _OF_REDUCTIONS:
         name, x = ALLREDUCE.name, None  # Whatever the array, they reduce on the host.
     if name == "allreduce_many":

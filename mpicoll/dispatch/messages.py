@@ -1,80 +1,97 @@
-"""Sending and receiving arrays and objects, with their shape and dtype."""
+"""Sending and receiving arrays and objects: all that the compiled calls leave to Python."""
 
 import pickle
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import arrays, dtypes
-from ..arrays import ARRAY, CPU, Operand
-from ..arrays.frameworks import known
-from ..arrays.memory import HOST
+from ..arrays import CPU, Operand
 from ..collectives import Shape, as_integer, as_rank
-from ..errors import MismatchError
-from ..transport.mailbox import ANY, Envelope, Pending, Receive
-from ..transport.shortcuts import MISS
-from ..transport.waiting import MessageWait
-from .envelopes import OBJECT, OFFER, Offer, Post, decode, encode
+from ..errors import MismatchError, MpicollError
+from ..kernels.registry import Backends
+from ..transport.cores import Core, Front, miss
+from ..transport.layouts import FORM, OFFER, PICKLE
+from ..transport.mailbox import Restraint
+from ..transport.ring import serve
+from ..transport.transfers import (
+    ANY,
+    ANY_ARRAY,
+    ANYTHING,
+    DONE,
+    LARGEST_TAG,
+    MISFIT,
+    PROBE,
+    RECEIVE,
+    SEND,
+    WITHDRAWN,
+    Transfer,
+)
+from ..transport.waiting import Backoff
+from .envelopes import Contents, Description, Offer, Post, contents_of
+from .progress import MessageWork, progress_thread
 from .stream import Stream
+from .work import Work
 
-LARGEST_TAG = (1 << 63) - 1
-_PICKLE = (np.dtype(np.uint8), (), OBJECT)
+_POLL_TURN_NANOSECONDS = 1_000_000
+_POLL_DRAIN_PERIOD = 0.25
+_PARCEL_TIME = 0.05
 
-Expectation = Callable[[dtypes.DType, Shape], str | None]
+Check = Callable[[dtypes.DType, Shape], str | None]
 """What is wrong with a message of this dtype and shape, if anything."""
 
 
-class Status(NamedTuple):
-    """Where a waiting message is from."""
-
+class _Origin(NamedTuple):
     source: int
     tag: int
 
 
-class Exchange:
-    """Posted sends and receives, and how to make the result once they are done."""
+class Status(_Origin):
+    """Where a waiting message is from, as the pair `(source, tag)`, and what it holds."""
 
-    memory = HOST
-    """Where the result goes."""
+    _transfer: Any
+    _description: Description | None = None
 
-    def __init__(
-        self, stream: Stream, parts: list[tuple[str, Pending]], result: Callable[[], Any]
-    ) -> None:
-        self.stream = stream
-        self.pending = [pending for _, pending in parts]
-        self._waits = [MessageWait(stream.ring, *part) for part in parts if not part[1].done]
-        self._result = result
+    @property
+    def shape(self) -> Shape | None:
+        """The array's shape, or None for a message from `send_object`."""
+        return None if (contents := self._contents()) is None else contents.shape
 
-    def advance(self) -> MessageWait | None:
-        """Move what can move. Returns a wait that is not over, if any."""
-        self._waits = [wait for wait in self._waits if not wait.advance()]
-        return max(self._waits, key=lambda wait: wait.since, default=None)
+    @property
+    def dtype(self) -> dtypes.DType | None:
+        """The array's dtype, or None for a message from `send_object`."""
+        return None if (contents := self._contents()) is None else contents.dtype
 
-    def result(self) -> Any:
-        for pending in self.pending:
-            if pending.error is not None:
-                raise pending.error
-        return self._result()
+    def _contents(self) -> Contents | None:
+        probe = self._transfer
+        if probe.layout == PICKLE:
+            return None
+        return contents_of(probe.layout, probe.nbytes, self._description)
 
-    def complete(self) -> Any:
-        try:
-            while self._waits and (wait := self.advance()) is not None:
-                wait.pause()
-        except BaseException as error:
-            self.stream.ring.give_up(error)
-        return self.result()
+    def __getstate__(self) -> dict[str, Any]:
+        plain = Transfer()
+        plain.layout, plain.nbytes = self._transfer.layout, self._transfer.nbytes
+        return vars(self) | {"_transfer": plain}
 
 
 class Messages:
     """A ring's point-to-point calls. Each checks all its arguments before it posts anything."""
 
-    def __init__(self, stream: Stream) -> None:
-        self.stream = stream
-        self.shortcuts = shortcuts = stream.ring.mailbox.shortcuts
+    def __init__(self, stream: Stream, backends: Backends) -> None:
+        self.stream, self.backends = stream, backends
+        self.plug_in_turn = threading.Lock()
+        self.ring = stream.ring
         self.post = Post(stream.ring)
-        self._ring = stream.ring
-        shortcuts.learn_pickles(encode(*_PICKLE))
+        self.core: Core | None = None
+        # Until the first message has made the engine, the compiled calls know nothing.
+        self.try_arrays = self.try_pickles = self.try_probe = self.try_wait = miss
+        self._drained_at = 0.0
+        stream.ring.mailbox.is_ready = True
 
     def exchange(
         self,
@@ -84,221 +101,266 @@ class Messages:
         tag: Any,
         out: Any,
         like: Any,
-        expect: Expectation | None = None,
-        blocking: bool = False,
-    ) -> Exchange:
-        """Send `x` to `dest` and receive from `source`, skipping a half whose peer is None.
-
-        With `blocking` this may wait for the peers, which lets device arrays avoid the host.
-        """
-        ring = self._ring
-        ring.check()
-        sent = None if dest is None else arrays.adopt(x)
-        to = 0 if dest is None else as_rank("dest", dest, ring.size)
-        label = self._tag(tag, wildcard=dest is None)
-        target = None if out is None or source is None else arrays.adopt_out(out)
+        is_async: bool,
+        check: Check | None = None,
+    ) -> Any:
+        """Send `x` to `dest` and receive from `source`, skipping a half that has no peer."""
+        self._open()
+        to, origin = self._peer("dest", dest), self._peer("source", source)
+        tag = self._tag(tag, wildcard=to is None)
+        sent = None if to is None else arrays.adopt(x)
+        target = None if out is None or origin is None else arrays.adopt_out(out)
         model = sent if like is None else arrays.adopt(like, "like")
-        inbound = None
-        if source is not None:
-            peer = self._source(source)
-            inbound = _Inbound(self, peer, label, target, out, model, expect)
-        on_device = any(each is not None and each.device != CPU for each in (sent, target, model))
-        if on_device and blocking:
-            return self._meet(sent and (sent, to, label), inbound, target, model)
-        if sent is not None and (on_device or target is not None):
-            sent = _apart(sent, target)
-        parts: list[tuple[str, Pending]] = []
-        if inbound is not None:
-            parts.append(("recv", inbound.post()))
-        if sent is not None:
-            parts.append(("send", self.post.send_array(to, label, sent)))
-            data = sent.data
-            if sent.form == ARRAY and data.dtype.isnative:
-                self.shortcuts.learn_layout(data, encode(data.dtype, data.shape, ARRAY))
-        exchange = Exchange(self.stream, parts, inbound.result if inbound else type(None))
-        if on_device and (place := target or model) is not None:
-            exchange.memory = place.memory
-        return exchange
+        place = target or model
+        on_device = any(each is not None and each.device != CPU for each in (sent, place))
+        receive = None
+        if origin is not None:
+            # The engine compares a message with `out` by itself, but cannot ask `check`.
+            if target is None or check is not None:
+                receive = self.post.transfer(RECEIVE, origin, tag, ANY_ARRAY)
+            else:
+                receive = self.post.receiving_into(origin, tag, target, target.device == CPU)
+            if target is not None:
+                receive.out, receive.result = target.data, out
+            elif model is not None and model.wrap is not None:
+                receive.wrap = model.wrap
+            receive.watched = on_device or bool(check) or not (target is None or receive.placed)
+        finish = partial(self.result, place=place, check=check)
+        if on_device and not is_async:
+            return self._meet(sent and (_apart(sent, target), to, tag), receive, place, check)
+        if sent is not None and to is not None:
+            send = self.post.sending_array(to, tag, _apart(sent, target))
+            if receive is not None:
+                receive.sibling, send.watched = send, receive.watched
+        result = self._run(receive or (None if sent is None else send), is_async, finish)
+        if on_device and place is not None:
+            result.memory = place.memory
+        return result
 
-    def send_object(self, value: Any, dest: Any, tag: Any, *, own_tag: bool = False) -> Exchange:
-        return self.send_pickle(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), dest, tag, own_tag)
+    def send_pickle(self, data: bytes, dest: Any, tag: Any, is_async: bool) -> Any:
+        self._open()
+        to, tag = self._peer("dest", dest), self._tag(tag)
+        return self._run(None if to is None else self.post.sending(to, tag, PICKLE, data), is_async)
 
-    def send_pickle(self, data: bytes, dest: Any, tag: Any, own_tag: bool = False) -> Exchange:
-        self._ring.check()
-        parts = []
-        if dest is not None:
-            to, label = as_rank("dest", dest, self._ring.size), tag if own_tag else self._tag(tag)
-            payload = np.frombuffer(data, np.uint8)
-            parts.append(("send_object", self.post.send(to, label, _PICKLE, payload)))
-        return Exchange(self.stream, parts, type(None))
+    def recv_object(self, source: Any, tag: Any, is_async: bool) -> Any:
+        self._open()
+        origin, tag = self._peer("source", source), self._tag(tag, wildcard=True)
+        receive = None if origin is None else self.post.transfer(RECEIVE, origin, tag, PICKLE)
+        return self._run(receive, is_async)
 
-    def recv_object(self, source: Any, tag: Any, *, own_tag: bool = False) -> Exchange:
-        self._ring.check()
-        if source is None:
-            return Exchange(self.stream, [], type(None))
+    def swap_objects(self, value: Any, ranks: list[int], own_tag: int) -> list[Any]:
+        """Give `value` to each of `ranks`, and get theirs."""
+        self._open()
+        post, data = self.post, pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        sends = [post.start(post.sending(rank, own_tag, PICKLE, data)) for rank in ranks]
+        theirs = [self.resume(post.listen(rank, own_tag)) for rank in ranks]
+        for send in sends:
+            post.complete(send)
+        return theirs
 
-        def accept(peer: int, envelope: Envelope) -> None:
-            if decode(envelope.layout).form != OBJECT:
-                raise self.misfit("recv_object", peer, envelope, "use recv")
+    def probe(self, source: Any, tag: Any, block: bool) -> Status | None:
+        core = self._open()
+        origin, tag = self._peer("source", source), self._tag(tag, wildcard=True)
+        if origin is None:
+            return None
+        probe = self.post.transfer(PROBE, origin, tag, ANYTHING)
+        try:
+            self.post.start(probe)
+            if not block:
+                self._poll(core, probe)
+        finally:
+            if not block:
+                core.withdraw(probe)
+        return self.resume(probe) if block or probe.stage == DONE else None
 
-        label = tag if own_tag else self._tag(tag, wildcard=True)
-        receive = Receive(self._source(source), label, accept)
-        self._ring.mailbox.receive(receive)
-        parts: list[tuple[str, Pending]] = [("subgroup" if own_tag else "recv_object", receive)]
-        return Exchange(self.stream, parts, lambda: pickle.loads(np.asarray(receive.payload).data))
+    def resume(self, transfer: Transfer) -> Any:
+        """Finish a blocking call that has been posted."""
+        return self.result(self.post.complete(transfer))
 
-    def probe(self, source: Any, tag: Any) -> Status:
-        ring = self._ring
-        ring.check()
-        watch = Receive(self._source(source), self._tag(tag, wildcard=True), None)
-        ring.mailbox.receive(watch)
-        return Exchange(
-            self.stream, [("probe", watch)], lambda: Status(watch.peer, watch.tag)
-        ).complete()
+    def result(
+        self, transfer: Transfer, place: Operand | None = None, check: Check | None = None
+    ) -> Any:
+        """Of a call that has ended. A new array goes beside `place`, or else on the host."""
+        if transfer.kind == SEND:
+            return None
+        if transfer.stage == WITHDRAWN:
+            raise MpicollError("the receive was cancelled")
+        if transfer.kind == PROBE:
+            status = Status(transfer.peer, transfer.tag)
+            status._transfer, status._description = transfer, self.post.description(transfer)
+            return status
+        if transfer.stage == MISFIT or check is not None or transfer.layout & FORM == OFFER:
+            self.vet(transfer, check)
+        if transfer.layout & FORM == OFFER:
+            return self._deliver(transfer, self._decline(transfer), place)
+        return self._deliver(transfer, transfer, place)
 
-    def misfit(self, name: str, peer: int, envelope: Envelope, advice: str) -> MismatchError:
-        return MismatchError(
-            f"{name} on {self._ring.name(self._ring.rank)}: the message from "
-            f"{self._ring.name(peer)} with tag {envelope.tag} is {decode(envelope.layout)}; "
-            f"{advice}. The message is still there to be received"
-        )
+    def vet(self, receive: Transfer, check: Check | None) -> None:
+        """Raise if the message is not the one wanted, and leave it to be received."""
+        out, advice = receive.out, None
+        if receive.layout == PICKLE:
+            found, advice = "a Python object", "use recv_object"
+        else:
+            found = str(contents := self.post.contents(receive))
+            if out is not None and (dtypes.native(out.dtype), out.shape) != contents:
+                advice = f"out is {out.dtype} {out.shape}"
+            advice = "use recv" if receive.stage == MISFIT and out is None else advice
+            advice = advice or (check and check(*contents))
+        if advice or receive.stage == MISFIT:
+            if receive.stage == DONE:
+                self.post.put_back(receive)
+            raise MismatchError(
+                f"{'recv_object' if advice == 'use recv' else 'recv'} on "
+                f"{self.ring.name(self.ring.rank)}: the message from "
+                f"{self.ring.name(receive.peer)} with tag {receive.tag} is {found}; "
+                f"{advice}. The message is still there to be received"
+            )
+
+    def under_way(self) -> list[Work[Any]]:
+        """The asynchronous calls on messages that have not ended."""
+        if self.core is None:
+            return list(self.stream.messages)
+        owners = [transfer.owner for transfer in self.ring.mailbox.transfers()]
+        works = dict.fromkeys([*owners, *self.core.ended, *tuple(self.stream.messages)])
+        return [work for work in works if work is not None and not work._finished]
+
+    def conclude_ended(self) -> bool:
+        """Finish the watched works whose transfers have ended. Returns whether there were any."""
+        ended = [] if self.core is None else self.core.ended
+        count = len(ended)
+        with suppress(IndexError):  # Another thread has taken the last.
+            for _ in range(count):
+                if (work := ended.pop(0)) is not None:
+                    work._watch()
+        return count > 0
+
+    def arm(self) -> None:
+        progress_thread.look_after(self)
+
+    def _open(self) -> Core:
+        self.ring.check()
+        if (core := self.core) is None:
+            core = self.core = self.ring.mailbox.core
+            core.serve_calls(
+                Front(self, MessageWork, Status, arrays.adapters, self.resume, self.arm)
+            )
+            self.try_arrays, self.try_pickles = core.exchange, core.exchange_pickles
+            self.try_probe, self.try_wait = core.probe, core.plain_result
+        return core
+
+    def _run(self, transfer: Transfer | None, is_async: bool, finish: Any = None) -> Any:
+        if transfer is None:
+            return MessageWork.of_nothing(self) if is_async else None
+        core = self.ring.mailbox.core
+        if core.is_interrupted and transfer.kind == SEND and not is_async:
+            # The engine cannot go on until this returns, so a copy goes in the background.
+            copy = self.post.sending(
+                transfer.peer, transfer.tag, transfer.layout, transfer.data.copy()
+            )
+            MessageWork.begin(self, copy, None)
+            return None
+        if is_async:
+            return MessageWork.begin(self, transfer, finish)
+        result = (finish or self.result)(self.post.complete(transfer, is_new=True))
+        if core.box.parcels:
+            self._see_off_parcels(core)
+        return result
+
+    def _see_off_parcels(self, core: Core) -> None:
+        """MPI may need more calls to send them, and the program may not make any for long."""
+        if self.stream.threaded:
+            if not core.box.is_armed:
+                self.arm()
+            return
+        backoff = Backoff()
+        while core.box.parcels and backoff.waited < _PARCEL_TIME:
+            backoff.idle("send")
+
+    def _poll(self, core: Core, probe: Transfer) -> None:
+        """A loop of such probes may be a wait, so now and then it holds no sender back."""
+        drains = time.monotonic() - self._drained_at >= _POLL_DRAIN_PERIOD
+        if drains:
+            self._drained_at = time.monotonic()
+        core.advance(probe, 0)  # Some MPI libraries show a message only to a second look.
+        while probe.stage != DONE and core.advance(probe, 0):
+            pass
+        if probe.stage != DONE:
+            serve("probe" if drains else Restraint("probe"))
+            self.ring.check()
+            core.box.next_turn = time.monotonic_ns() + _POLL_TURN_NANOSECONDS
+
+    def _deliver(self, receive: Transfer, carrier: Transfer, place: Operand | None) -> Any:
+        """The result of `receive`, whose bytes have come with `carrier`."""
+        if receive.out is not None:
+            if carrier.data is not None:
+                copy = np.copyto if place is None else place.memory.copy
+                copy(receive.out, self.post.array(carrier))
+        elif receive.result is None:
+            if carrier.layout == PICKLE:
+                made = pickle.loads(carrier.data)
+            else:
+                made = self.post.array(carrier)
+                if place is not None and place.device != CPU:
+                    made = place.memory.from_host(made)
+                made = arrays.present(made, Operand(None, wrap=receive.wrap), carrier.layout & FORM)
+            receive.result = made
+        return receive.result
+
+    def _decline(self, offered: Transfer) -> Transfer:
+        """Have the data come through the host. The sender is waiting to do just that."""
+        post, offer = self.post, Offer.unpack(offered.data)
+        data = post.listen(offered.peer, offer.data_tag)
+        post.complete(post.signal(offered.peer, offer.answer_tag, False))
+        return post.complete(data)
 
     def _meet(
-        self,
-        sending: tuple[Operand, int, int] | None,
-        inbound: "_Inbound | None",
-        target: Operand | None,
-        model: Operand | None,
-    ) -> Exchange:
+        self, sending: Any, receive: Transfer | None, place: Operand | None, check: Check | None
+    ) -> Any:
+        """A blocking call may wait for its peers, which lets device arrays avoid the host."""
         from .device.messages import Rendezvous
 
-        if sending is not None and sending[0].device == CPU:
-            sending = (_apart(sending[0], target), *sending[1:])
-        meeting = Rendezvous(self.post)
-        if inbound is None:
-            meeting.run(sending, None, target, model)
-            return Exchange(self.stream, meeting.unfinished, type(None))
-        meeting.run(sending, receive := inbound.post(), target, model)
-        inbound.sequel, inbound.on_device = meeting.sequel, meeting.received
-        return Exchange(self.stream, [("recv", receive), *meeting.unfinished], inbound.result)
+        meeting = Rendezvous(self, partial(self.vet, check=check))
+        meeting.run(sending, receive, place)
+        if receive is None:
+            return None
+        if meeting.received is None:
+            return self._deliver(receive, meeting.sequel or receive, place)
+        if receive.out is not None:
+            return receive.result
+        return arrays.present(meeting.received, place, arrays.ARRAY)
 
-    def _source(self, source: Any) -> int:
-        return ANY if source == ANY else as_rank("source", source, self._ring.size)
+    def _peer(self, name: str, value: Any) -> int | None:
+        """A rank, ANY as a source, or None."""
+        if value is None:
+            return None
+        rank, MPI = as_integer(name, value), self.ring.family.MPI
+        if rank == -1 and rank in (MPI.PROC_NULL, MPI.ANY_SOURCE):
+            meaning = (
+                ("PROC_NULL", None) if rank == MPI.PROC_NULL else ("ANY_SOURCE", "mpicoll.ANY")
+            )
+            raise ValueError(
+                f"{name} -1 is not a rank of this ring; expected 0 to {self.ring.size - 1}. This "
+                "MPI's {} is -1, but so is rank - 1 on rank 0; pass {} instead".format(*meaning)
+            )
+        if rank == MPI.PROC_NULL:
+            return None
+        if name == "source" and rank in (ANY, MPI.ANY_SOURCE):
+            return ANY
+        return as_rank(name, rank, self.ring.size)
 
     def _tag(self, tag: Any, wildcard: bool = False) -> int:
         tag = as_integer("tag", tag)
-        if not (0 <= tag <= LARGEST_TAG or (wildcard and tag == ANY)):
+        if wildcard and tag in (ANY, self.ring.family.MPI.ANY_TAG):
+            return ANY
+        if not 0 <= tag <= LARGEST_TAG:
             shown = "ANY" if tag == ANY else tag
             raise ValueError(f"tag must be from 0 to 2**63 - 1, or ANY to receive; got {shown}")
         return tag
 
 
-class _Inbound:
-    """The receiving half of an exchange."""
-
-    sequel: Receive | None = None
-    """The data, where the message itself was only an offer."""
-    on_device: Any = None
-    """The result, where it came through the vendor's library."""
-
-    def __init__(
-        self,
-        messages: Messages,
-        peer: int,
-        tag: int,
-        target: Operand | None,
-        out: Any,
-        model: Operand | None,
-        expect: Expectation | None,
-    ) -> None:
-        self._messages, self._peer, self._tag, self._expect = messages, peer, tag, expect
-        self._target, self._out, self._model = target, out, model
-        self._filled = False
-
-    def post(self) -> Receive:
-        self._receive = Receive(self._peer, self._tag, self._accept)
-        self._messages.post.ring.mailbox.receive(self._receive)
-        return self._receive
-
-    def result(self) -> Any:
-        receive, target, model = self._receive, self._target, self._model
-        receive.accept = None  # It refers back to this, and the arrays should not wait for the GC.
-        if self.on_device is not None:
-            return self._out if target is not None else arrays.present(self.on_device, model, ARRAY)
-        if decode(receive.layout).form == OFFER:
-            receive = self.sequel or self._decline(Offer.unpack(receive.payload), receive.peer)
-        dtype, shape, form = decode(receive.layout)
-        received: Any = target.data if target and self._filled else None
-        if received is None:
-            received = np.ndarray(shape, dtype, receive.payload)
-        if (place := target or model) is not None and place.device != CPU:
-            received = place.memory.from_host(received) if target is None else received
-        elif form == ARRAY:
-            example = received if target is None else target.data
-            self._messages.shortcuts.learn_layout(example, receive.layout)
-        if target is None:
-            return arrays.present(received, model, form)
-        if not self._filled:
-            target.memory.copy(target.data, received)
-        return self._out
-
-    def _accept(self, peer: int, envelope: Envelope) -> np.ndarray | None:
-        layout, target, objection = decode(envelope.layout), self._target, None
-        if layout.form == OBJECT:
-            objection = "use recv_object"
-        elif self._expect is not None:
-            objection = self._expect(layout.dtype, layout.shape)
-        if not objection and target is not None:
-            place = target.data
-            if (dtypes.native(place.dtype), place.shape) != layout[:2]:
-                objection = f"out is {place.dtype} {place.shape}"
-            elif target.device == CPU and layout.form != OFFER:
-                self._filled = place.flags.c_contiguous and place.dtype.isnative
-        if objection:
-            raise self._messages.misfit("recv", peer, envelope, objection)
-        return arrays.as_bytes(target.data) if target and self._filled else None
-
-    def _decline(self, offer: Offer, peer: int) -> Receive:
-        """Have the data come through the host. The sender is waiting to do just that."""
-        post = self._messages.post
-        answer, data = post.signal(peer, offer.answer_tag, False), post.listen(peer, offer.data_tag)
-        Exchange(self._messages.stream, [("recv", answer), ("recv", data)], type(None)).complete()
-        return data
-
-
 def _apart(sent: Operand, target: Operand | None) -> Operand:
-    """`sent` in host memory that receiving into `target` leaves alone."""
-    if sent.device != CPU:
-        return Operand(sent.memory.to_host(sent.data))
-    if target is not None and target.device == CPU and np.may_share_memory(sent.data, target.data):
-        return sent._replace(data=sent.data.copy())
-    return sent
-
-
-def exchange_viewed(
-    exchange: Callable[..., Any], x: Any, dest: Any, source: Any, tag: Any, out: Any, like: Any
-) -> Any:
-    """Replay a send, a receive or both on tensors. May also return SENT."""
-    sender = known.get(type(x))
-    model = out if out is not None else like if like is not None or dest is None else x
-    receiver = known.get(type(model))
-    if receiver is None and (sender is None or like is not None):
-        return MISS
-    try:
-        sent = x if sender is None else sender.peek(x)
-        target = out
-        if receiver is not None and model is not x:
-            target = receiver.peek(model)
-        elif out is x:
-            target = sent
-    except Exception:
-        return MISS
-    if receiver is not None and out is not None and not receiver.mutable:
-        return MISS
-    result = exchange(sent, dest, tag, None if out is None else target, source)
-    if receiver is None or type(result) is not np.ndarray:
-        return result
-    if out is None:
-        return receiver.wrap(result)
-    receiver.will_write(out)
-    return out
+    """`sent`, or a copy where receiving into `target` would change it."""
+    if target is None or target.device != CPU or sent.device != CPU:
+        return sent
+    overlaps = np.may_share_memory(sent.data, target.data)
+    return sent._replace(data=sent.data.copy()) if overlaps else sent

@@ -2,144 +2,325 @@
 
 import threading
 import time
-from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from ..errors import MpicollError
-from ..transport.mailbox import Receive
+from ..transport.cores import MISS
+from ..transport.mailbox import Restraint
+from ..transport.message_wait import MessageWait, unfinished
 from ..transport.pace import Pace
+from ..transport.ring import drive_mpi, serve
 from ..transport.threads import Worker
-from ..transport.waiting import Backoff, MessageWait
-from .messages import Exchange
-from .work import Work
+from ..transport.transfers import (
+    ANY,
+    BASE_ALLOWANCE,
+    DONE,
+    MISFIT,
+    POSTED,
+    RECEIVE,
+    SEND,
+    WITHDRAWN,
+    Transfer,
+)
+from ..transport.waiting import Backoff, yield_core
+from .work import WAITING, Work
 
 _CHECK_PERIOD = 0.05
-_NAP = 0.3e-3
+_SHORTEST_NAP, _TICK, _LONGEST_NAP = 30e-6, 1e-3, 10e-3
+_NAP_SHARE = 32
+"""A nap lasts this fraction of the time for which nothing has happened."""
 
 
 class MessageWork(Work[Any]):
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(exchange.stream)
-        self.memory = exchange.memory
-        self._exchange: Exchange | None = exchange
-        self._wait: MessageWait | None = None
-        self._lock = threading.Lock()
-        self._stream.messages[self] = None
-        if all(part.done for part in exchange.pending):
-            self._advance()
-        elif self._stream.threaded:
-            _courier.carry(self, exchange)
+    """Compiled code makes these by setting the two slots, and the engine ends the transfer.
 
-    def __str__(self) -> str:
-        return f"an asynchronous {self._wait or 'message'}"
+    Unless that is watched, nothing else happens until the program asks.
+    """
+
+    __slots__ = ("_messages", "_transfer")
+    _messages: Any
+    _transfer: Transfer
+    _is_polled = True
+    _finisher: Callable[[Transfer], Any] | None = None
+    _wait: MessageWait | None = None
+    _waiters = 0
+
+    def __init__(self, messages: Any, transfer: Transfer) -> None:
+        self._messages, self._transfer = messages, transfer
+
+    @classmethod
+    def begin(cls, messages: Any, transfer: Transfer, finisher: Any) -> "MessageWork":
+        work = transfer.owner = cls(messages, transfer)
+        work._finisher = finisher
+        if transfer.sibling is not None:
+            transfer.sibling.owner = work
+        messages.post.start(transfer)
+        if not messages.core.box.is_armed:
+            messages.arm()
+        return work
+
+    @classmethod
+    def of_nothing(cls, messages: Any) -> "MessageWork":
+        transfer = messages.post.transfer(SEND, ANY, ANY, 0)
+        transfer.stage = DONE
+        return cls(messages, transfer)
+
+    @property
+    def _stream(self) -> Any:  # type: ignore[override]
+        return self._messages.stream
+
+    @property
+    def source(self) -> int | None:
+        return self._transfer.peer if self._has_message() else None
+
+    @property
+    def tag(self) -> int | None:
+        return self._transfer.tag if self._has_message() else None
 
     @property
     def is_unanswered(self) -> bool:
         """Whether all that it waits for is a message that has not begun to arrive."""
-        parts = [] if (exchange := self._exchange) is None else exchange.pending
-        return all(part.done or (isinstance(part, Receive) and not part.matched) for part in parts)
+        transfer = self._transfer
+        is_sending = transfer.sibling is not None and transfer.sibling.stage < DONE
+        return transfer.kind == RECEIVE and transfer.stage == POSTED and not is_sending
 
-    def cancel(self) -> None:
-        if self._lock.acquire(False):
-            try:
-                if self._exchange is not None:
-                    self._end(None, MpicollError("the ring was closed before the message came"))
-                    self._stream.acknowledge(self)
-            finally:
-                self._lock.release()
+    def wait(self, timeout: float | None = None) -> Any:
+        if timeout is None and (result := self._messages.try_wait(self._transfer)) is not MISS:
+            return result
+        return super().wait(timeout)
+
+    def done(self) -> bool:
+        if self._is_over():
+            return True
+        stream = self._stream
+        stream.check_process()
+        if stream.threaded:  # The progress thread hears notices and keeps the timeout.
+            self._nudge()
+        else:
+            serve(WAITING)
+            self._advance()
+        if not self._is_over():
+            self._poll()
+        return self._is_over()
+
+    def cancel(self) -> bool:
+        self._stream.check_process()
+        self._messages.core.withdraw(self._transfer)
+        self._poll()
+        return self._transfer.stage == WITHDRAWN
+
+    def give_up(self) -> None:
+        """End a receive that is unanswered as its ring closes."""
+        if self._messages.core.withdraw(self._transfer):
+            self._end(MpicollError("the ring was closed before the message came"), is_seen=True)
+
+    def _has_message(self) -> bool:
+        return self._transfer.kind == RECEIVE and self._transfer.stage in (DONE, MISFIT)
+
+    def _watch(self) -> None:
+        transfer = self._transfer
+        transfer.watched = 1
+        if transfer.sibling is not None:
+            transfer.sibling.watched = 1
+        self._stream.messages[self] = None
+        self._poll()
+        if not self._finished:
+            progress_thread.hurry()
+
+    def _poll(self) -> None:
+        if self._finished:
+            self._stream.messages.pop(self, None)
+        elif unfinished(self._transfer) is None:
+            self._end()
+
+    def _is_over(self) -> bool:
+        transfer = self._transfer
+        is_plain = not transfer.watched and transfer.sibling is None
+        return (transfer.stage == DONE and is_plain) or self._finished
+
+    def _nudge(self) -> None:
+        if (awaited := unfinished(self._transfer)) is None:
+            return
+        core, wait = self._messages.core, self._wait
+        moved = core.advance(awaited, BASE_ALLOWANCE if wait is None else wait.allowance)
+        if wait is not None and core.box.refused:
+            wait.note_refusal(core.ring.mailbox)
+        if not moved and core.ring.family.crowded:
+            yield_core()
 
     def _advance(self) -> None:
+        if not self._finished:
+            self._nudge()
+        self._check()
+        if not self._stream.threaded:
+            self._messages.conclude_ended()
+
+    def _check(self) -> None:
+        """End the call if it is done, or if waiting for it is in vain."""
+        if self._finished or self._waiters or unfinished(self._transfer) is None:
+            return self._poll()
         # Whoever holds the lock is doing the same, and may be waiting for this thread to call MPI.
-        if not self._lock.acquire(False):
-            return
+        if not (lock := self._lock()).acquire(False):
+            return None
         try:
-            if (exchange := self._exchange) is None:
-                return
-            try:
-                if (wait := exchange.advance()) is not None:
-                    self._wait = wait
-                    wait.check()
-                    return
-                result = exchange.result()
-            except Exception as error:
-                unwanted = (
-                    self._stream.ring.leaving
-                    and self.is_unanswered
-                    and not all(part.done for part in exchange.pending)
-                )
-                self._end(None, error)
-                if unwanted:  # A receive that nobody answers is no reason to fail at the very end.
-                    self._stream.acknowledge(self)
-            else:
-                self._end(result, None)
+            wait = self._wait = self._wait or MessageWait(self._stream.ring, self._transfer)
+            wait.has_moved()
+            wait.check()
+        except Exception as error:
+            self._end(error)
         finally:
-            self._lock.release()
+            lock.release()
 
     def _complete(self) -> None:
         self._stream.check_process()
-        backoff = Backoff()
-        try:
-            _courier.stand_ins += 1
-            self._advance()
+        if unfinished(self._transfer) is not None:
+            try:
+                self._waiters += 1
+                MessageWait(self._stream.ring, self._transfer).complete()
+            except Exception as error:
+                if not self._stream.ring.broken and not self._stream.ring.leaving:
+                    raise  # Not the call's own, such as a signal handler's.
+                self._end(error)
+            finally:
+                self._waiters -= 1
+        self._poll()
+        if not self._stream.threaded:
+            self._messages.conclude_ended()
+        if not self._finished:  # Another thread is making the result.
+            backoff = Backoff()
             while not self._finished:
-                if not backoff.spin(self._stream.ring):
-                    backoff.idle(self)
-                self._advance()
-        finally:
-            _courier.stand_ins -= 1
+                backoff.idle(WAITING, self._poll)
 
-    def _end(self, result: Any, error: BaseException | None) -> None:
-        self._exchange = self._wait = None
-        _courier.in_flight.pop(self, None)
+    def _lock(self) -> Any:
+        return vars(self).setdefault("_own_lock", threading.RLock())
+
+    def _end(self, error: Exception | None = None, is_seen: bool = False) -> None:
+        """Once only: give the call `error`, or else the result of its transfer."""
+        transfer, messages, result = self._transfer, self._messages, None
+        if not (lock := self._lock()).acquire(False):
+            return
         try:
-            self._finish(result, error)
+            if self._finished or "_is_ending" in vars(self):
+                return
+            self._is_ending = True
+            if error is None:
+                is_seen = transfer.stage == WITHDRAWN
+                try:
+                    result = (self._finisher or messages.result)(transfer)
+                except Exception as raised:
+                    error = raised
+            else:
+                # A receive that nobody answers is no reason to fail at the very end.
+                is_seen |= self._stream.ring.leaving and self.is_unanswered
+                transfer.watched = 1  # So that only the error is given from now on.
+                messages.core.withdraw(transfer)
+                for half in filter(None, (transfer, transfer.sibling)):
+                    half.owner = None
+            if self._wait is not None:
+                self._wait.end_chase()
+            self._finisher = self._wait = None
+            self._finish(result, error, is_seen)
         finally:
-            del self._stream.messages[self]
+            vars(self).pop("_is_ending", None)
+            if self._finished:
+                self._stream.messages.pop(self, None)
+            lock.release()
 
 
-class _Courier:
+class ProgressThread:
+    """It looks at its rings between naps, so a call need not wake it, and it never spins.
+
+    It leaves a ring alone while the program is moving that ring's messages itself.
+    """
+
     def __init__(self) -> None:
-        self.in_flight: dict[MessageWork, None] = {}
-        self.stand_ins = 0
-        """Threads that are in wait() for a message, and so move all messages themselves."""
-        self._ready: deque[MessageWork] = deque()
-        self._backoff = Backoff()
-        self._worker = Worker("mpicoll messages", self._deliver)
+        self._passes: dict[Any, int] = {}
+        """For each ring's Messages, how many passes had been made at the last look."""
+        self._worker = Worker("mpicoll messages", self._run)
+        self._alarm = threading.Lock()
+        self._alarm.acquire()
+        self._active = 0.0
+        self._nap = 0.0
+        self._is_awaited = False
 
-    def carry(self, work: MessageWork, exchange: Exchange) -> None:
-        self.in_flight[work] = None
-        for part in exchange.pending:
-            part.watch(lambda: self._ready.append(work))
-        self._backoff.restart()
-        self._worker.wake()
+    def look_after(self, messages: Any) -> None:
+        messages.core.box.is_armed = 1
+        if messages.stream.threaded:
+            self._passes[messages] = -1
+            self._worker.wake()
+
+    def hurry(self) -> None:
+        """Someone may be waiting for this thread, with a callback."""
+        self._active, self._is_awaited = time.monotonic(), True
+        if self._nap > _TICK / 4 and self._alarm.locked():
+            with suppress(RuntimeError):  # Another thread rang first.
+                self._alarm.release()
 
     def stop(self) -> None:
+        """For the end of the process, when no message is under way."""
+        self._passes.clear()
         self._worker.stop()
 
-    def __str__(self) -> str:
-        return ", ".join(["the background", *(f"with {w}" for w in tuple(self.in_flight)[:1])])
-
-    def _deliver(self) -> None:
-        checks = Pace(_CHECK_PERIOD)
-        while self.in_flight or self._ready:
-            while self._ready:
-                self._ready.popleft()._advance()
-            if (began := checks.begin()) is not None:
-                for work in tuple(self.in_flight):
-                    work._advance()
-                checks.end(began)
-            if self.stand_ins:  # Polling would only take the GIL from them.
-                time.sleep(max(_NAP, self._backoff.sleep_time))
-            elif self.in_flight:
+    def _run(self) -> None:
+        checks, restraint = Pace(_CHECK_PERIOD), Restraint("the background")
+        in_use = time.monotonic()
+        while self._passes:
+            is_needed = moved = uses_mpi = False
+            for messages, passes in tuple(self._passes.items()):
+                box = messages.core.box
+                if box.passes != passes:
+                    in_use = time.monotonic()
+                elif box.under_way or box.parcels:
+                    is_needed = True
+                    uses_mpi |= bool(box.has_remote and box.active_count)
+            if is_needed:
                 # An error here has broken a ring, and its works will raise it.
                 with suppress(Exception):
-                    self._backoff.idle(self)
+                    activity = "the background" if self._is_awaited else restraint
+                    moved = serve(activity) | (uses_mpi and drive_mpi())
+            for messages in tuple(self._passes):
+                moved |= messages.conclude_ended()
+            if (began := checks.begin()) is not None:
+                self._check(restraint, is_quiet=time.monotonic() - in_use >= _CHECK_PERIOD)
+                checks.end(began)
+            for messages in tuple(self._passes):
+                self._passes[messages] = messages.core.box.passes
+            now = time.monotonic()
+            if moved:
+                self._active = now
+            else:
+                self._nap = min(
+                    max((now - self._active) / _NAP_SHARE, _SHORTEST_NAP),
+                    max((now - in_use) / _NAP_SHARE, _TICK),
+                    _LONGEST_NAP,
+                )
+                self._alarm.acquire(timeout=self._nap if is_needed else max(self._nap, _TICK))
+
+    def _check(self, restraint: Restraint, is_quiet: bool) -> None:
+        """Keep the timeouts, and stop looking after rings that have nothing under way."""
+        self._is_awaited = False
+        with suppress(Exception):
+            serve(restraint)
+        for messages in tuple(self._passes):
+            box = messages.core.box
+            for work in messages.under_way():
+                if isinstance(work, MessageWork):
+                    work._check()
+                    self._is_awaited |= bool(work._callbacks)
+            if (is_quiet or box.is_shut) and not _is_busy(messages):
+                box.is_armed = 0
+                self._passes.pop(messages, None)
+                if _is_busy(messages):  # A call has come meanwhile, and may have found it armed.
+                    self.look_after(messages)
 
 
-_courier = _Courier()
+def _is_busy(messages: Any) -> bool:
+    box = messages.core.box
+    if box.is_shut:
+        return bool(messages.core.ended or messages.under_way())
+    return bool(box.under_way or box.parcels or messages.core.ended)
 
 
-def stop_courier() -> None:
-    """For the end of the process, when no message is under way."""
-    _courier.stop()
+progress_thread = ProgressThread()

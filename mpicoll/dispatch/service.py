@@ -31,7 +31,7 @@ class Service:
         self.engine = engine
         self.ring = engine.ring
         self.stream = Stream(engine.ring)
-        self.messages = Messages(self.stream)
+        self.messages = Messages(self.stream, engine.backends)
         self._interrupted: FrameType | None = None
         open_services[self] = None
 
@@ -66,22 +66,22 @@ class Service:
     def synchronize(self) -> None:
         self.stream.check_process()
         self.stream.drain()
-        for work in tuple(self.stream.messages):
+        for work in self.messages.under_way():
             work.wait()
         self.stream.raise_unseen()
 
     def _has_settled(self, patient: bool, cause: str | None) -> bool:
         """Whether all asynchronous calls have ended. Once only receives remain, tell the peers."""
-        works = [work for work in tuple(self.stream.messages) if isinstance(work, MessageWork)]
-        for work in works:
+        for work in self.messages.under_way():
             work._advance()
         if not self.stream.is_idle:
             return False
-        if self.stream.messages and all(work.is_unanswered for work in works):
+        works = [work for work in self.messages.under_way() if isinstance(work, MessageWork)]
+        if works and all(work.is_unanswered for work in works):
             self.ring.begin_leaving(cause)
             for work in () if patient else works:
-                work.cancel()
-        return not self.stream.messages
+                work.give_up()
+        return not (self.messages.under_way() or self.stream.messages)
 
     def _release(self, cause: str | None) -> None:
         ring = self.ring

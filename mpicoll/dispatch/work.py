@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from numbers import Real
 from queue import Empty, SimpleQueue
@@ -11,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from ..errors import CollectiveTimeoutError
 from ..transport.ring import Ring, serve
-from ..transport.waiting import Backoff
+from ..transport.waiting import Backoff, yield_core
 
 T = TypeVar("T")
 
@@ -19,6 +20,11 @@ WAITING = "a wait for asynchronous calls"
 _AWAIT_POLLS = 50e-6, 10e-3
 """The shortest and longest pause of an `await` that has to lend its thread to MPI."""
 
+_DEEPEST_CALLBACK = 16
+_QUICK_TURNS, _QUICK_LOOKS = 20, 100
+"""How long `wait_any` polls before it sets up a whole wait."""
+
+_nesting = threading.local()
 _sleepers: set[SimpleQueue[None]] = set()
 """One for each thread that sleeps until some Work ends."""
 
@@ -29,6 +35,7 @@ class Issuer(Protocol):
     ring: Ring
     threaded: bool
     messages: dict["Work[Any]", None]
+    """Calls that are not in the queue, and whose ends Python has a part in."""
 
     def check_process(self) -> None: ...
 
@@ -44,26 +51,54 @@ class Issuer(Protocol):
 class Work(Generic[T]):
     """An asynchronous call. Leave its arrays alone until it is done; it keeps them alive."""
 
+    _finished = False
+    _result: Any = None
+    _error: BaseException | None = None
+    _callbacks: Any = ()
+    _is_polled = False
+    """Whether a thread that waits for it is to move it along, and not leave it to another."""
+
     def __init__(self, stream: Issuer) -> None:
         self._stream = stream
-        self._finished = False
-        self._result: Any = None
-        self._error: BaseException | None = None
-        self._callbacks: list[Callable[[Work[T]], object]] = []
+
+    @property
+    def source(self) -> int | None:
+        """The rank that a finished receive's message came from. None for any other call."""
+        return None
+
+    @property
+    def tag(self) -> int | None:
+        """The tag of a finished receive's message. None for any other call."""
+        return None
 
     def done(self) -> bool:
         """Whether the call has ended, with a result or an error."""
         if not self._finished:
             self._stream.check_process()
-            if not self._stream.threaded:
+            if self._stream.threaded:
+                yield_core()  # A loop of these must not keep the GIL from the thread that runs it.
+            else:
                 serve(WAITING)
             self._advance()
         return self._finished
 
+    def cancel(self) -> bool:
+        """Take back a receive that no message has matched. Other calls cannot be cancelled.
+
+        Returns:
+            Whether it is cancelled. Its message is then left for the next receive, and `wait()`
+            raises `MpicollError`. Otherwise the call goes on.
+        """
+        return False
+
     def wait(self, timeout: float | None = None) -> T:
         """The call's result, or its error raised.
 
-        After `timeout` seconds this raises CollectiveTimeoutError, but the call goes on.
+        Args:
+            timeout: The most seconds to wait, or None for no limit but the ring's.
+
+        Raises:
+            CollectiveTimeoutError: `timeout` has passed. The call goes on, and nothing is broken.
         """
         if not self._finished:
             if timeout is None:
@@ -80,7 +115,9 @@ class Work(Generic[T]):
 
     def add_done_callback(self, callback: Callable[["Work[T]"], object]) -> None:
         """Have `callback(work)` run when the call ends, or now if it has, on any thread."""
-        self._callbacks.append(callback)
+        vars(self).setdefault("_callbacks", []).append(callback)
+        if not self._finished:
+            self._watch()
         if self._finished:
             self._call_back()
 
@@ -103,15 +140,28 @@ class Work(Generic[T]):
                 yield from asyncio.sleep(pause).__await__()
         return self.wait()
 
+    def _watch(self) -> None:
+        """From now on, end as soon as possible, even if nobody asks."""
+
+    def _is_over(self) -> bool:
+        """Whether `wait` would return at once. It may know before `_finished` is set."""
+        return self._finished
+
+    def _nudge(self) -> None:
+        """Move the call's messages, if it has any, once."""
+
+    def _poll(self) -> None:
+        """End, if all that the call waits for has happened."""
+
     def _advance(self) -> None:
-        """Do what a poll can."""
+        """Do what can be done for the call without waiting."""
 
     def _complete(self) -> None:
         self._stream.run_until(self)
 
-    def _finish(self, result: Any, error: BaseException | None) -> None:
+    def _finish(self, result: Any, error: BaseException | None, is_seen: bool = False) -> None:
         self._result, self._error = result, error
-        if error is not None:
+        if error is not None and not is_seen:
             self._stream.report(self)
         self._finished = True
         if _sleepers:
@@ -121,6 +171,22 @@ class Work(Generic[T]):
             self._call_back()
 
     def _call_back(self) -> None:
+        # A callback that makes the next call, which has already ended, must not recurse for ever.
+        depth = getattr(_nesting, "depth", 0)
+        if depth == 0:
+            _nesting.put_off = deque()
+        elif depth >= _DEEPEST_CALLBACK:
+            _nesting.put_off.append(self)
+            return
+        try:
+            _nesting.depth = depth + 1
+            self._run_callbacks()
+            while depth == 0 and _nesting.put_off:
+                _nesting.put_off.popleft()._run_callbacks()
+        finally:
+            _nesting.depth = depth
+
+    def _run_callbacks(self) -> None:
         while True:
             try:
                 callback = self._callbacks.pop(0)
@@ -132,41 +198,131 @@ class Work(Generic[T]):
                 logging.getLogger("mpicoll").exception("a Work's done callback raised")
 
 
+class CombinedWork(Work[T]):
+    """`finish(the results of parts)`, made as soon as all have ended. They are of one ring."""
+
+    _is_polled = True
+
+    def __init__(self, parts: Sequence[Work[Any]], finish: Callable[[list[Any]], T]) -> None:
+        super().__init__(parts[0]._stream)
+        self._parts, self._finishers = parts, [finish]
+        if memories := [vars(part)["memory"] for part in parts if "memory" in vars(part)]:
+            self.memory = memories[0]
+        self._stream.messages[self] = None
+        for part in parts:
+            part.add_done_callback(lambda _: self._conclude())
+
+    @property
+    def source(self) -> int | None:
+        return self._parts[0].source
+
+    @property
+    def tag(self) -> int | None:
+        return self._parts[0].tag
+
+    def _poll(self) -> None:
+        for part in self._parts:
+            part._poll()
+        self._conclude()
+
+    def _advance(self) -> None:
+        for part in self._parts:
+            part._advance()
+        self._conclude()
+
+    def _complete(self) -> None:
+        for part in self._parts:
+            if not part._finished:
+                part._complete()
+        first_to_end([self], None)
+
+    def _conclude(self) -> None:
+        if not all(part._finished for part in self._parts):
+            return
+        try:
+            finish = self._finishers.pop()
+        except IndexError:
+            return
+        for part in self._parts:
+            self._stream.acknowledge(part)
+        try:
+            result = finish([part.wait() for part in self._parts])
+        except Exception as error:
+            is_unanswered = self._stream.ring.leaving and self.source is None
+            self._finish(None, error, is_seen=is_unanswered)
+        else:
+            self._finish(result, None)
+        finally:
+            del self._stream.messages[self]
+
+
 def wait_any(works: Iterable[Work[T]], timeout: float | None = None) -> Work[T]:
-    """Wait until one of `works` is done, and return it. Its `wait()` gives the result."""
+    """Wait until one of `works` is done.
+
+    Args:
+        works: At least one. They may be of different rings.
+        timeout: The most seconds to wait, or None for no limit but the rings'.
+
+    Returns:
+        The first of them that is done. Its `wait()` gives the result.
+
+    Raises:
+        CollectiveTimeoutError: `timeout` has passed. The calls go on, and nothing is broken.
+    """
     works = list(works)
     if not works:
         raise ValueError("wait_any needs at least one Work")
-    if strangers := [work for work in works if not isinstance(work, Work)]:
-        raise TypeError(f"wait_any takes Work objects, got {type(strangers[0]).__name__}")
+    for work in works:
+        if not isinstance(work, Work):
+            raise TypeError(f"wait_any takes Work objects, got {type(work).__name__}")
+    for turn in range(_QUICK_TURNS if timeout is None else 0):
+        for work in works:
+            if work._is_over():
+                return work
+        if turn * len(works) > _QUICK_LOOKS:
+            break
+        works[turn % len(works)]._nudge()
     if (first := first_to_end(works, timeout)) is None:
         raise CollectiveTimeoutError(f"none of {len(works)} calls has ended after {timeout:g} s")
     return first
 
 
 def first_to_end(works: list[Work[T]], timeout: float | None) -> Work[T] | None:
-    """Leave `works` to their threads until one has ended, or for `timeout` seconds."""
+    """Wait until one of `works` has ended, or for `timeout` seconds."""
     if timeout is not None and not (isinstance(timeout, Real) and float(timeout) >= 0):
         raise ValueError(f"timeout must be a number of seconds from 0, or None; got {timeout!r}")
-    stream, backoff, bell = works[0]._stream, Backoff(), SimpleQueue[None]()
-    deadline = backoff.since + (threading.TIMEOUT_MAX if timeout is None else timeout)
+
+    def first() -> Work[T] | None:
+        for work in works:
+            work._poll()
+            if work._finished:
+                return work
+        return None
 
     def advance_all() -> None:
         for work in works:
             work._advance()
 
+    if (found := first()) is not None:
+        return found
+    stream, bell = works[0]._stream, SimpleQueue[None]()
+    is_polled = any(work._is_polled for work in works)
+    backoff = Backoff(stream.ring if all(work._is_polled for work in works) else None)
+    deadline = backoff.since + (threading.TIMEOUT_MAX if timeout is None else timeout)
     try:
         _sleepers.add(bell)
-        while (first := next((work for work in works if work._finished), None)) is None:
+        while (found := first()) is None:
             stream.check_process()
             left = deadline - time.monotonic()
             if not stream.threaded:
                 backoff.idle(WAITING, advance_all)
+            elif is_polled:
+                backoff.idle(WAITING)
             elif left > 0:
                 with suppress(Empty):
                     bell.get(timeout=min(left, 3600))
             if left <= 0:
-                return next((work for work in works if work._finished), None)
-        return first
+                return first()
+        return found
     finally:
         _sleepers.discard(bell)

@@ -8,7 +8,6 @@ import numpy as np
 
 from .. import arrays, dtypes
 from ..arrays import Operand
-from ..arrays.frameworks import known
 from ..arrays.memory import HOST, Memory
 from ..collectives import Shape
 from ..dispatch.work import Work
@@ -20,22 +19,6 @@ _INT64 = np.dtype(np.int64)
 def adopt(value: Any, role: str = "x") -> Operand:
     """View an input, which may be a Work."""
     return arrays.adopt(value.wait() if isinstance(value, Work) else value, role)
-
-
-def peek(value: Any) -> np.ndarray | None:
-    """The quick way to a host array's memory, for a blocking call. None: use `adopt`."""
-    if type(value) is np.ndarray:
-        return value
-    framework = known.get(type(value))
-    try:
-        return None if framework is None else framework.peek(value)
-    except Exception:
-        return None
-
-
-def wrap(new: np.ndarray, peeked: Any) -> Any:
-    """A new result in the type of an array that `peek` took."""
-    return new if (framework := known.get(type(peeked))) is None else framework.wrap(new)
 
 
 def adopt_out(out: Any, shape: Shape | None, dtype: DType | None) -> Operand:

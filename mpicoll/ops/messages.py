@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from .. import arrays
-from ..arrays.memory import HOST
-from ..collectives import UNKNOWN, Shape, as_rank
+from ..collectives import UNKNOWN, Shape, as_integer, as_rank
 from ..communicator import Communicator, by_id
-from ..dispatch.messages import Exchange
-from ..dispatch.progress import MessageWork
-from ..dispatch.work import Work
+from ..dispatch.work import CombinedWork, Work
 from ..dtypes import DType
 from ..errors import MismatchError
+from ..transport.transfers import LARGEST_TAG
 from . import local
 from .attributes import as_dtype, as_shape, fits, naming, ring
 from .declarations import Arguments, declare
@@ -24,6 +22,7 @@ held_sends: dict[Work[Any], tuple[Communicator, int]] = {}
 """Sends that wait on a ring's stream for their input, which later ones must not overtake."""
 
 _NOT_ARRAYS = (Work, *LISTS)
+_TAG = "tag"
 
 
 class Expected:
@@ -94,6 +93,7 @@ def send(
     peer: int,
     blocking: bool,
     messages_of: Callable[[Any], Sequence[Any]],
+    tag: int = 0,
 ) -> Any:
     """Send `messages_of(the result of x)`, after all that was sent to `peer` before."""
 
@@ -106,7 +106,7 @@ def send(
 
     def run() -> None:
         for message in checked():
-            comm.send(message, peer)
+            comm.send(message, peer, tag=tag)
 
     earlier = [work for work, route in tuple(held_sends.items()) if route == (comm, peer)]
     if blocking:
@@ -118,9 +118,8 @@ def send(
         held_sends[work := comm.enqueue(run, *inputs)] = comm, peer
         work.add_done_callback(held_sends.pop)
         return work
-    post = comm._messages.exchange
-    parts = [post(message, peer, None, 0, None, None) for message in checked()]
-    return _posted(comm, "send", parts, lambda results: None, blocking)
+    parts = [comm.send(message, peer, tag=tag, async_op=True) for message in checked()]
+    return _combined(comm, parts, lambda results: None)
 
 
 def receive(
@@ -131,24 +130,31 @@ def receive(
     out: Any,
     like: Any,
     finish: Callable[[Any], Any],
+    tag: int = 0,
 ) -> Any:
     """`finish(the next message)`, which must be as `wanted`, and stays queued if it is not."""
-    part = comm._messages.exchange(None, None, peer, 0, out, like, wanted.admit, blocking)
-    return _posted(comm, "recv", [part], lambda results: finish(*results), blocking)
+    check = None if wanted.shape is wanted.dtype is None else wanted.admit
+    part = comm.recv(peer, tag=tag, out=out, like=like, check=check, async_op=not blocking)
+    return finish(part) if blocking else CombinedWork([part], lambda results: finish(*results))
 
 
-def _posted(
-    comm: Communicator,
-    name: str,
-    parts: Sequence[Exchange],
-    finish: Callable[[list[Any]], Any],
-    blocking: bool,
-) -> Any:
-    """`finish(the results of parts)`, or one Work for that."""
-    pending = [(name, each) for part in parts for each in part.pending]
-    whole = Exchange(comm._stream, pending, lambda: finish([part.result() for part in parts]))
-    whole.memory = next((part.memory for part in parts if part.memory is not HOST), HOST)
-    return whole.complete() if blocking else MessageWork(whole)
+def _combined(comm: Communicator, parts: list[Any], finish: Callable[[list[Any]], Any]) -> Any:
+    """One Work for `finish(the results of parts)`, of which there may be none."""
+    return CombinedWork(
+        parts or [comm.recv(None, async_op=True)], lambda r: finish(r[: len(parts)])
+    )
+
+
+def _message_tag(name: str, tag: Any, number: Any) -> int:
+    """Ascend's `srTag` pairs a send with a receive. Its `tag` only names the operator."""
+    try:
+        if not isinstance(tag, str):
+            raise TypeError(f"tag must be a string, got {tag!r}; messages are matched by srTag")
+        if not 0 <= (number := as_integer("srTag", number)) <= LARGEST_TAG:
+            raise ValueError(f"srTag must be from 0 to 2**63 - 1, got {number}")
+    except (TypeError, ValueError) as error:
+        raise naming(name, error) from None
+    return number
 
 
 def _items(x: Any) -> Sequence[Any]:
@@ -170,12 +176,16 @@ def send_v2(
     ring_id: int = 0,
     dynamic_shape: bool = False,
     use_calc_stream: bool = True,
+    tag: str = _TAG,
+    srTag: int = 0,
 ) -> Any:
     """Send `x` to `peer` with its shape and dtype. A list goes as one message an item."""
     comm = ring_to("send_v2", ring_id, peer)
+    if tag is not _TAG or srTag != 0:
+        srTag = _message_tag("send_v2", tag, srTag)
     if held_sends or isinstance(x, _NOT_ARRAYS):
-        return send("send_v2", comm, x, peer, use_calc_stream, _items)
-    return comm.send(x, peer, async_op=not use_calc_stream)
+        return send("send_v2", comm, x, peer, use_calc_stream, _items, srTag)
+    return comm.send(x, peer, tag=srTag, async_op=not use_calc_stream)
 
 
 def _received_shape(arguments: Arguments) -> Shape:
@@ -196,16 +206,20 @@ def recv_v2(
     use_calc_stream: bool = True,
     out: Any = None,
     like: Any = None,
+    tag: str = _TAG,
+    srTag: int = 0,
 ) -> Any:
     """The next array from `peer`, which must have `out_shape` and `dtype` where they are given.
 
     With `dynamic_shape`, `out_shape` is ignored. A list as `out` takes one message an item.
     """
     comm = ring_to("recv_v2", ring_id, peer)
+    if tag is not _TAG or srTag != 0:
+        srTag = _message_tag("recv_v2", tag, srTag)
     if dynamic_shape:
         out_shape = None
     if out_shape is None and dtype is None and not isinstance(out, LISTS):
-        return comm.recv(peer, out=out, like=like, async_op=not use_calc_stream)
+        return comm.recv(peer, tag=srTag, out=out, like=like, async_op=not use_calc_stream)
     try:
         wanted = expected(out_shape, dtype)
         if out is not None:
@@ -214,20 +228,13 @@ def recv_v2(
     except (TypeError, ValueError) as error:
         raise naming("recv_v2", error) from None
     if isinstance(out, LISTS):
-        return _receive_list(comm, peer, use_calc_stream, out)
+        parts = [comm.recv(peer, tag=srTag, out=each, async_op=not use_calc_stream) for each in out]
+        return parts if use_calc_stream else _combined(comm, parts, list)
     if out is not None:
-        return comm.recv(peer, out=out, async_op=not use_calc_stream)
-    if use_calc_stream and wanted.likely and (like is None or local.peek(like) is not None):
+        return comm.recv(peer, tag=srTag, out=out, async_op=not use_calc_stream)
+    if use_calc_stream and wanted.likely and like is None:
         try:
-            array = comm.recv(peer, out=np.empty(*wanted.likely))
-            return array if like is None else local.wrap(array, like)
+            return comm.recv(peer, tag=srTag, out=np.empty(*wanted.likely))
         except MismatchError:
             pass  # The message is still there, and may fit all the same.
-    return receive(comm, peer, use_calc_stream, wanted, None, like, lambda array: array)
-
-
-def _receive_list(comm: Communicator, peer: int, blocking: bool, out: Sequence[Any]) -> Any:
-    if blocking:
-        return [comm.recv(peer, out=each) for each in out]
-    parts = [comm._messages.exchange(None, None, peer, 0, each, None) for each in out]
-    return _posted(comm, "recv", parts, list, blocking)
+    return receive(comm, peer, use_calc_stream, wanted, None, like, lambda array: array, srTag)

@@ -52,5 +52,5 @@ __all__ = [
 ]
 
 register()
-eager.keep(ProcessGroup, work.DistWork, work.ReceiveWork, store.Store, Communicator, works.Work)
+eager.keep(ProcessGroup, work.DistWork, store.Store, Communicator, works.Work)
 eager.keep(collectives._call, ops._call, *(op.function for op in _plain_ops.OPERATORS.values()))

@@ -1,35 +1,27 @@
 """The torch.distributed process group: PyTorch's calling conventions, over one communicator."""
 
-import inspect
-import sys
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
+from .. import ANY
 from ..arrays import adopt
 from ..communicator import Communicator
-from ..dispatch.messages import Exchange
-from ..dispatch.progress import MessageWork
 from ..errors import MpicollError
-from ..transport.mailbox import ANY
 from . import transfers
 from .profiling import recorded
 from .profiling import state as profiler
 from .transfers import REDUCTIONS, TORCH, Job, is_integer_mean, only
-from .work import DistWork, Finished, ReceiveWork
+from .work import DistWork
 
 NAME = "mpicoll"
 
 _SUM = dist.ReduceOp.SUM
 _Allreduce, _Broadcast, _Barrier = dist.AllreduceOptions, dist.BroadcastOptions, dist.BarrierOptions
 _NO_TIME = timedelta()
-_FINISHED = Finished()
-_BLOCKING_SEND, _BLOCKING_RECV = (inspect.unwrap(call).__code__ for call in (dist.send, dist.recv))
 
 
 class ProcessGroup(dist.ProcessGroup):
@@ -164,31 +156,21 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def send(self, tensors: Any, dst: int, tag: int = 0) -> Any:
-        x = transfers.view(only(tensors)).reshape(-1)
+        if len(tensors) != 1 or (x := TORCH.plain(tensors[0])) is None:
+            x = transfers.view(only(tensors)).reshape(-1)
+        call = self.comm.send(x, dst, tag=tag, async_op=True)
         if profiler._is_profiler_enabled:
-            call = recorded("send", partial(self.comm.send, x, dst, tag=tag, async_op=True))
-            return DistWork(call, tensors)
-        if _is_waited_for():
-            self.comm.send(x, dst, tag=tag)
-            return _FINISHED
-        return DistWork(self.comm.send(x, dst, tag=tag, async_op=True), tensors)
+            recorded("send", lambda: call)
+        return DistWork(call, tensors)
 
     def recv(self, tensors: Any, src: int, tag: int = 0) -> Any:
-        out = transfers.place(only(tensors))
-        if out.ndim == 1 and src != ANY and _is_waited_for():
-            self.comm.recv(src, tag=tag, out=out)
-            return _FINISHED
-        target = out if out.ndim == 1 else np.empty(out.size, out.dtype)
-        posted = exchange = self.comm._messages.exchange(None, None, src, tag, target, None)
-        if target is not out:
-            parts = [("recv", posted.pending[0])]
-            exchange = Exchange(
-                posted.stream, parts, lambda: np.copyto(out, posted.result().reshape(out.shape))
-            )
-        call = MessageWork(exchange)
+        finish = None
+        if len(tensors) != 1 or (out := TORCH.plain(tensors[0])) is None:
+            out, finish = transfers.staged(only(tensors))
+        call = self.comm.recv(src, tag=tag, out=out, async_op=True)
         if profiler._is_profiler_enabled:
             recorded("recv", lambda: call)
-        return ReceiveWork(call, tensors, posted.pending[0])
+        return DistWork(call, tensors, finish)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         return self.recv(tensors, ANY, tag)
@@ -263,15 +245,6 @@ class ProcessGroup(dist.ProcessGroup):
 
         call = recorded(prepare.__name__, begin) if profiler._is_profiler_enabled else begin()
         return DistWork(call, list(results)) if is_async else None
-
-
-def _is_waited_for() -> bool:
-    """Whether isend or irecv was called by dist.send or dist.recv, which wait at once.
-
-    They do not say so, and a blocking message takes a tenth of the time of an asynchronous one.
-    """
-    frame = sys._getframe(2).f_back
-    return frame is not None and (frame.f_code is _BLOCKING_SEND or frame.f_code is _BLOCKING_RECV)
 
 
 def _limited(comm: Communicator, job: Job, seconds: float) -> Job:

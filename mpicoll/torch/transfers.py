@@ -6,6 +6,7 @@ Its name is the one in torch.distributed, which errors and the profiler show.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -52,6 +53,14 @@ def place(tensor: Any, dtype: Any = None, count: int | None = None) -> np.ndarra
     if count is not None and array.size != count:
         raise ValueError(f"the output has {array.size} elements, but the result has {count}")
     return array
+
+
+def staged(tensor: Any) -> tuple[np.ndarray, Job | None]:
+    """A flat array to receive `tensor` in, and what must then be done, if anything."""
+    if (out := place(tensor)).ndim == 1:
+        return out, None
+    flat = np.empty(out.size, out.dtype)
+    return flat, cache(lambda: _fill(out, flat))
 
 
 def only(items: Sequence[Any]) -> Any:

@@ -1,34 +1,51 @@
 """An asynchronous mpicoll call as a torch.distributed.Work."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..dispatch import work as works
-from ..transport.mailbox import Pending
+from ..dispatch.work import Work
+
+_start_base = dist.Work.__init__
 
 
 class DistWork(dist.Work):
-    """`call`, after which `tensors` hold the result."""
+    """`call`, after which, and after `finish`, `tensors` hold the result."""
 
-    def __init__(self, call: works.Work[Any], tensors: list[Any]) -> None:
-        super().__init__()
-        self._call = call
-        self._tensors = tensors
-        self._future: Any = None
+    _future: Any = None
+
+    def __init__(
+        self, call: Work[Any], tensors: list[Any], finish: Callable[[], object] | None = None
+    ) -> None:
+        _start_base(self)
+        self._call, self._tensors, self._finish = call, tensors, finish
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._call.wait(timeout.total_seconds() if timeout else None)
+        if self._finish is not None:
+            self._finish()
         return True
+
+    def source_rank(self) -> int:
+        self.wait()
+        if (source := self._call.source) is None:
+            raise RuntimeError("only a receive has a source rank")
+        return source
+
+    _source_rank = source_rank
 
     def synchronize(self) -> None:
         self.wait()
 
     def is_completed(self) -> bool:
-        return self._call.done()
+        if (is_done := self._call.done()) and self._finish is not None:
+            with suppress(Exception):  # It is raised by wait().
+                self.wait()
+        return is_done
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -63,31 +80,12 @@ class DistWork(dist.Work):
 
     def _outcome(self) -> Callable[[], list[Any]]:
         # Not a bound method: the collector cannot see a cycle that passes through a Future.
-        call, tensors = self._call, self._tensors
+        call, tensors, finish = self._call, self._tensors, self._finish
 
         def outcome() -> list[Any]:
             call.wait()
+            if finish is not None:
+                finish()
             return tensors
 
         return outcome
-
-
-class ReceiveWork(DistWork):
-    """A receive, which can tell where its message came from."""
-
-    def __init__(self, call: works.Work[Any], tensors: list[Any], receive: Pending) -> None:
-        super().__init__(call, tensors)
-        self._receive = receive
-
-    def source_rank(self) -> int:
-        self.wait()
-        return self._receive.peer
-
-    _source_rank = source_rank
-
-
-class Finished(dist.Work):
-    """A call that has been made in full."""
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return True

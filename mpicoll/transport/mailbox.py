@@ -1,286 +1,150 @@
-"""Matching messages to receives. Nothing here blocks: `progress` moves what it can."""
+"""A ring's message engine, as the ring and its waits see it. Nothing here blocks."""
 
-import threading
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, MutableSequence
-from itertools import repeat
-from typing import NamedTuple, Protocol
-
-import numpy as np
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from ..errors import MpicollError
-from .matching import ANY, Queue, patterns
-from .shortcuts import MessageShortcuts
-from .state import MAIL
-from .threads import uses_mpi
+from .cores import DRAIN_LIMIT, Core, InterpretedCore
+from .transfers import ANY, BASE_ALLOWANCE, NO_MEMORY, SEND, Transfer
 
-DRAIN_LIMIT = 4 << 30
-"""The most bytes of messages that a ring holds before their receives are posted."""
-_BOOKKEEPING_BYTES = 512
-_ALWAYS_DRAINED = 4096
-_PUSHED_AT_ONCE = 256 << 10
-"""Copying more would keep the caller of an asynchronous send from its own work."""
-
-Transfer = Iterator[bool]
-"""Each step moves what it can and says whether that was anything. It ends with the transfer."""
+__all__ = ["ANY", "DRAIN_LIMIT", "Mailbox", "Restraint"]
 
 
-class Envelope(NamedTuple):
-    tag: int
-    nbytes: int
-    layout: bytes
-    """What the bytes are; opaque here."""
+class Restraint:
+    """An activity during which senders are held back. Any other takes in all that comes."""
 
+    allowance = BASE_ALLOWANCE
+    """The bytes of unclaimed messages that a ring may take in."""
 
-class Link(Protocol):
-    """An ordered way to and from some of a ring's ranks, one message at a time each way."""
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-    def post(self, peer: int, envelope: Envelope, payload: np.ndarray) -> Transfer: ...
+    def __str__(self) -> str:
+        return self._name
 
-    def poll(self) -> tuple[int, Envelope] | None:
-        """The next envelope from any peer whose last message has been fetched."""
+    def note_refusal(self, mailbox: "Mailbox") -> None:
+        """A message has been held back."""
 
-    def fetch(self, peer: int, payload: np.ndarray) -> Transfer: ...
-
-    def sent(self, peer: int) -> int:
-        """What `peer` needs, once this rank has left, to ask `is_exhausted`."""
-
-    def is_exhausted(self, peer: int, sent: int) -> bool:
-        """Whether no more envelopes will come from `peer`, which has left."""
-
-
-class Pending:
-    """A send or a receive."""
-
-    def __init__(self, peer: int, tag: int) -> None:
-        self.peer = peer
-        self.tag = tag
-        self.done = False
-        self.error: Exception | None = None
-        self.transfer: Transfer | None = None
-        self._watcher: Callable[[], None] | None = None
-
-    def watch(self, watcher: Callable[[], None]) -> None:
-        """Have `watcher` called, perhaps twice and under the mailbox's lock, once this is done."""
-        self._watcher = watcher
-        if self.done:
-            self.finish()
-
-    def finish(self) -> None:
-        self.done, self.transfer = True, None
-        watcher, self._watcher = self._watcher, None
-        if watcher is not None:
-            watcher()
-
-
-class Receive(Pending):
-    def __init__(
-        self, source: int, tag: int, accept: Callable[[int, Envelope], np.ndarray | None] | None
-    ) -> None:
-        """`accept` gives the bytes to fill, None for new ones, or raises to leave the message.
-
-        Without it this is a probe, which only learns the message's peer and tag.
-        """
-        super().__init__(source, tag)
-        self.accept = accept
-        self.payload: np.ndarray | None = None
-        self.layout = b""
-        self.matched = False
-
-
-class _Arrival(Pending):
-    def __init__(self, peer: int, envelope: Envelope) -> None:
-        super().__init__(peer, envelope.tag)
-        self.envelope = envelope
-        self.patterns = patterns(peer, envelope.tag)
-        self.payload: np.ndarray | None = None
-        self.held = 0
-        self.receive: Receive | None = None
+    def pass_on(self, mailbox: "Mailbox", origin: int) -> int | None:
+        """Who is to get a chase that `origin` began, if this rank is waiting at all."""
+        return None
 
 
 class Mailbox:
-    def __init__(self, rank: int, routes: list[Link], state: MutableSequence[int]) -> None:
-        self._rank = rank
-        self._state = state
-        self._lock = threading.RLock()
-        self._inside = False
-        self._outgoing: dict[int, deque[Pending]] = {}
-        self._posted: Queue[Receive] = Queue()
-        self._unclaimed: Queue[_Arrival] = Queue()
-        self._arriving: list[_Arrival] = []
-        self._held = 0
-        self._steps_out: Counter[int] = Counter()
-        self._steps_in: Counter[int] = Counter()
-        self._shut = False
-        self.shortcuts = MessageShortcuts()
-        self.route(routes)
+    """The engine is made when it is first needed, as most rings never carry a message."""
 
-    def route(self, routes: list[Link]) -> None:
-        """Reach each rank through its entry in `routes`."""
-        self.routes = routes
-        self._links = list({link: None for r, link in enumerate(routes) if r != self._rank})
+    def __init__(self, ring: Any) -> None:
+        self.ring = ring
+        self._make: Callable[[], Core] = partial(InterpretedCore, ring)
+        self._has_mail: Callable[[], bool] | None = None
+        self._made: list[Core] = []
+        self._process = os.getpid()
+        self._is_shut = False
+        self.is_ready = False
+        """Whether the ring's backend has started, and so has chosen the engine."""
+        self.chases: dict[int, bool | None] = {}
+        """For each of this rank's that has come back, whether it went round a whole circle."""
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        if self._inside:
-            self._lock.release()
-            raise MpicollError("a signal handler used mpicoll while its thread was in mpicoll")
-        self._inside, self._state[MAIL] = True, 1
+    def use(self, make: Callable[[], Core], has_mail: Callable[[], bool] | None) -> None:
+        """Choose the engine. Until `has_mail()`, there is no need of it to take messages in."""
+        self._make, self._has_mail = make, has_mail
 
-    def __exit__(self, *exception: object) -> None:
-        waiting = self._posted.filed or self._unclaimed.filed
-        self._state[MAIL] = 1 if waiting or self._outgoing or self._arriving or self._shut else 0
-        self._inside = False
-        self._lock.release()
+    @property
+    def core(self) -> Core:
+        if not self._made:
+            self._made.append(self._make())  # Of two threads' cores, both use the first.
+            self._made[0].box.is_shut |= self._is_shut
+        return self._made[0]
 
-    @uses_mpi
-    def send(self, peer: int, envelope: Envelope, payload: np.ndarray) -> Pending:
-        send = Pending(peer, envelope.tag)
-        with self:
-            if self._shut:
-                pass  # Whoever waits for it learns why.
-            elif peer == self._rank:
-                self._admit(arrival := _Arrival(peer, envelope))
-                receive = arrival.receive
-                has_place = receive is not None and receive.payload is not None
-                arrival.payload = payload if has_place else payload.copy()
-                arrival.done = send.done = True
-                if receive is not None:
-                    self._deliver(arrival, receive)
-            else:
-                send.transfer = self.routes[peer].post(peer, envelope, payload)
-                self._outgoing.setdefault(peer, deque()).append(send)
-                if envelope.nbytes <= _PUSHED_AT_ONCE:
-                    self._push(peer)
-        return send
+    def progress(self, activity: object) -> bool:
+        """Move what can move while this rank does `activity`. Returns whether anything did."""
+        if self._is_shut or not self.is_ready:
+            return False
+        if not self._made and self._has_mail is not None and not self._has_mail():
+            return False
+        restraint, core = activity if isinstance(activity, Restraint) else None, self.core
+        moved = core.advance(None, restraint.allowance if restraint else core.box.limit)
+        if core.box.error == NO_MEMORY:
+            self.ring.fail(error := MemoryError("there is no memory for a message"))
+            self.ring.disable(MpicollError, str(error))
+        elif core.box.error:
+            raise self.ring.family.MPI.Exception(core.box.error)
+        if restraint and core.box.refused:
+            restraint.note_refusal(self)
+        return moved
 
-    def receive(self, receive: Receive) -> None:
-        with self:
-            wanted = ((receive.peer, receive.tag),)
-            if (arrival := self._unclaimed.oldest(wanted)) is None:
-                self._posted.add(receive, wanted)
-            elif self._pair(receive, arrival):
-                self._unclaimed.remove(arrival, arrival.patterns)
+    def hear(self, activity: object, origin: int, number: int, hops: int, is_sure: bool) -> None:
+        """Pass on a chase, which finds out whether `origin` is waiting for itself.
 
-    def steps(self, pending: Pending) -> int:
-        """A count that grows while `pending`, or a message that it is behind, gets further."""
-        counts = self._steps_in if isinstance(pending, Receive) else self._steps_out
-        return counts.get(pending.peer, 0)
+        It goes from each waiting rank to the one that it waits for. Where that is not one rank of
+        this ring, it goes straight back.
+        """
+        if origin == self.ring.rank:
+            if number in self.chases:
+                self.chases[number] = is_sure
+            return
+        onward = activity.pass_on(self, origin) if isinstance(activity, Restraint) else ANY
+        if onward == ANY:
+            self.ring.tell_mailbox(origin, origin, number, hops, False)
+        elif onward is not None and hops < self.ring.size:
+            self.ring.tell_mailbox(onward, origin, number, hops + 1, is_sure)
+
+    def steps(self, transfer: Transfer) -> int:
+        """A count that grows while `transfer`, or a message that it is behind, gets further."""
+        if (rank := transfer.peer) == ANY:
+            return self.core.box.pulls
+        peer = self.core.peer(rank)
+        return peer.pushes if transfer.kind == SEND else peer.pulls
+
+    def sent(self, peer: int) -> int:
+        """What `peer` needs, once this rank has left, to ask `is_exhausted`."""
+        return self.core.peer(peer).sent if self._made else 0
+
+    def is_exhausted(self, peer: int, sent: int) -> bool:
+        """Whether no more messages will begin to come from `peer`, which has left."""
+        return self.core.peer(peer).seen >= sent
+
+    def overflowing(self) -> dict[int, int]:
+        """By sender, the sizes of the messages that are stuck behind the drain limit."""
+        if not self._made or not (box := self.core.box).refused:
+            return {}
+        sizes = {rank: self.core.peer(rank).refused for rank in range(box.size)}
+        return {rank: n for rank, n in sizes.items() if n and box.held + n >= box.limit}
 
     @property
     def is_full(self) -> bool:
-        """Whether a message is stuck behind the drain limit."""
-        return any(not self._has_room(a) for a in self._arriving if a.payload is None)
+        return bool(self.overflowing())
 
-    @uses_mpi
-    def progress(self, drain: bool) -> bool:
-        """Whether anything moved. With `drain`, also take in large messages nobody asked for."""
-        if self._shut:  # Its lock may be lost, to Ctrl-C or to a fork.
-            return False
-        with self:
-            if self._shut:
-                return False
-            moved = False
-            for peer in list(self._outgoing):
-                moved |= self._push(peer)
-            for link in self._links:
-                # One at a time, so that later messages can stay for the fast path.
-                if (found := link.poll()) is not None:
-                    moved = True
-                    self._arriving.append(arrival := _Arrival(*found))
-                    self._admit(arrival)
-            for arrival in tuple(self._arriving):
-                moved |= self._pull(arrival, drain)
-            return moved
+    def transfers(self) -> list[Transfer]:
+        """Those that are under way."""
+        found: list[Transfer] = []
+        if self._made and self.core.box.under_way:
+            self.core.survey(found)
+        return found
 
     def shut(self) -> object:
-        """Stop for good. Returns what holds the memory of unfinished transfers."""
-        self._shut = True
-        self._state[MAIL] = 1
-        return (self._outgoing, self._arriving) if self._outgoing or self._arriving else None
+        """Stop for good. Returns what holds the memory that MPI may still touch."""
+        self._is_shut = True
+        if not self._made:
+            return None
+        (core := self.core).box.is_shut = 1
+        # The interpreted engine's lock may be held, and Python frees its messages by itself.
+        if core.spins and self._process == os.getpid():
+            parcels: list[Transfer] = []
+            is_in_use = core.clear(parcels)
+            return (core, parcels) if is_in_use or parcels else None
+        return core if core.is_busy else None
 
     def stop(self) -> object:
-        """`shut`, once no other thread is in here, and let go of the messages nobody took."""
-        with self:
-            self._unclaimed = Queue()
-            return self.shut()
-
-    def _admit(self, arrival: _Arrival) -> None:
-        while receive := self._posted.oldest(arrival.patterns):
-            self._posted.remove(receive, ((receive.peer, receive.tag),))
-            if self._pair(receive, arrival):
-                return
-        self._unclaimed.add(arrival, arrival.patterns)
-
-    def _pair(self, receive: Receive, arrival: _Arrival) -> bool:
-        if receive.accept is None:
-            receive.peer, receive.tag = arrival.peer, arrival.tag
-            receive.finish()
-            return False
-        try:
-            receive.payload = receive.accept(arrival.peer, arrival.envelope)
-        except Exception as error:
-            receive.error = error
-            receive.finish()
-            return False
-        receive.peer, receive.matched, arrival.receive = arrival.peer, True, receive
-        receive.layout = arrival.envelope.layout
-        self._held -= arrival.held
-        if arrival.done:
-            self._deliver(arrival, receive)
-        return True
-
-    def _deliver(self, arrival: _Arrival, receive: Receive) -> None:
-        if receive.payload is None:
-            receive.payload = arrival.payload
-        elif receive.payload is not arrival.payload:
-            receive.payload[:] = arrival.payload
-        receive.finish()
-
-    def _has_room(self, arrival: _Arrival) -> bool:
-        return self._held + arrival.envelope.nbytes <= DRAIN_LIMIT
-
-    def _pull(self, arrival: _Arrival, drain: bool) -> bool:
-        receive, nbytes = arrival.receive, arrival.envelope.nbytes
-        if arrival.payload is None:
-            if receive is None:
-                if not ((drain or nbytes <= _ALWAYS_DRAINED) and self._has_room(arrival)):
-                    return False
-                arrival.held = nbytes + _BOOKKEEPING_BYTES
-                self._held += arrival.held
-            wanted = receive.payload if receive is not None else None
-            arrival.payload = np.empty(nbytes, np.uint8) if wanted is None else wanted
-            arrival.transfer = self.routes[arrival.peer].fetch(arrival.peer, arrival.payload)
-        moved = _step(arrival)
-        if moved and (receive is not None or not arrival.done):
-            self._steps_in[arrival.peer] += 1
-            self._steps_in[ANY] += 1
-        if arrival.done:
-            self._arriving.remove(arrival)
-            if receive is not None:
-                self._deliver(arrival, receive)
-        return moved
-
-    def _push(self, peer: int) -> bool:
-        queue, moved = self._outgoing[peer], False
-        while queue:
-            moved |= _step(queue[0])
-            self._steps_out[peer] += moved
-            if not queue[0].done:
-                return moved
-            queue.popleft()
-        del self._outgoing[peer]
-        return moved
-
-
-def _step(pending: Pending) -> bool:
-    assert pending.transfer is not None
-    try:
-        moved = next(pending.transfer, None)
-    except BaseException:
-        # Until the ring is broken, another thread would take the ended generator for success.
-        pending.transfer = repeat(False)
-        raise
-    if moved is None:
-        pending.finish()
-    return moved is not False
+        """`shut`, for a sound ring. MPI goes on with the sends that have ended here."""
+        self._is_shut = True
+        if not self._made:
+            return None
+        (core := self.core).box.is_shut = 1
+        parcels: list[Transfer] = []
+        is_in_use = core.clear(parcels)
+        for parcel in parcels:
+            self.ring.family.finish_later(core.request_of(parcel), parcel.data)
+        return core if is_in_use else None

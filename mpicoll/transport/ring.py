@@ -9,14 +9,14 @@ from weakref import WeakKeyDictionary
 
 from ..errors import CollectiveTimeoutError, MpicollError, PeerError, name_ranks
 from ..settings import Settings
-from . import census, farewells, losses, mpi_link, state, threads
+from . import census, farewells, losses, state, threads
 from .family import Family, Member, abandoned
 from .mailbox import Mailbox
 from .pace import Pace
 from .topology import Topology
 
 _FEW_RINGS = 16
-_BROKE = "broke"
+_BROKE, _CHASE = "broke", "chase"
 _SAME_STALL = 30.0
 """Waits on one ring that began within so many seconds are reported as one."""
 
@@ -61,9 +61,7 @@ class Ring:
         self.state = array("q", [0] * state.WORDS)
         self.last_calls: Callable[[], list[str]] = list
         """The latest collectives that this rank entered, oldest first."""
-        chunk = settings.chunk(mpi_link.CHUNK_BYTES)
-        link = mpi_link.MpiLink(family, members, self.rank, chunk, self.can_trust_receives)
-        self.mailbox = Mailbox(self.rank, [link] * self.size, self.state)
+        self.mailbox = Mailbox(self)
         post = partial(_post, family, self.members, self.rank)
         topology = Topology.of(self.size, settings.radix)
         self._farewells = farewells.Farewells(self.rank, topology, post)
@@ -200,7 +198,6 @@ class Ring:
         self._tell_failure(self.topology.neighbours(self.rank))
         self._say_farewell(False, cause)
         if self._failure is None:
-            self.mailbox.route([])
             self._locked(self.retire)
 
     @property
@@ -223,6 +220,10 @@ class Ring:
         _asking[self] = None
         return inquiry
 
+    def tell_mailbox(self, rank: int, *content: object) -> None:
+        if not self.closed:
+            self._tell([rank], _CHASE, *content)
+
     def hear(self, notice: tuple, activity: object) -> None:
         """Act on a notice that came while this rank was doing `activity`."""
         sender, kind, *content = notice
@@ -230,6 +231,8 @@ class Ring:
             self._farewells.hear(sender, kind, *content)
         elif kind == _BROKE:
             self.disable(*content)
+        elif kind == _CHASE:
+            self.mailbox.hear(activity, *content)
         elif not self.closed:
             self._census.hear(sender, kind, content, partial(self._answer, activity))
             _asking[self] = None
@@ -254,7 +257,7 @@ class Ring:
         # Ctrl-C can come between a failed agreement and the comparison that the others wait for.
         calls = self.state[state.CALLS] - self.state[state.DISAGREED]
         peers = () if self._failure else self.others
-        sent = {peer: count for peer in peers if (count := self.mailbox.routes[peer].sent(peer))}
+        sent = {peer: count for peer in peers if (count := self.mailbox.sent(peer))}
         self._locked(self._farewells.say, calls, sent, receiving, cause)
 
     def _tell_failure(self, ranks: Iterable[int]) -> None:
@@ -315,12 +318,10 @@ def _serve(activity: object) -> bool:
             ring.advance_census()
     for ring in rings if is_round else [ring for ring in rings if ring.state[state.MAIL]]:
         try:
-            moved |= ring.mailbox.progress(True)
+            moved |= ring.mailbox.progress(activity)
         except ring.family.MPI.Exception as error:
             # That ring's calls raise it. The caller may be waiting on a ring that is sound.
             _fail_in_mpi(ring.family, error, ring)
-        except BaseException as error:
-            ring.give_up(error)
     if began is not None and not moved:
         _rounds.end(began)
     return moved

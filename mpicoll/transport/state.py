@@ -9,7 +9,7 @@ ABANDONED = 2
 DISAGREED = 3
 """1 when the fast path has met the other ranks in vain, so that the next step is to compare."""
 MAIL = 4
-"""Non-zero while messages must stay off the fast path."""
+"""Non-zero while messages are under way."""
 CALLS = 5
 """How many agreements this rank has entered."""
 SHUT = 6

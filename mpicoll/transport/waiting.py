@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator, Sequence
 from ..errors import CollectiveTimeoutError, PeerError
 from ..runtime import watchdog
 from . import state
-from .census import ANSWER_TIME, Inquiry
-from .mailbox import ANY, DRAIN_LIMIT, Pending, Receive
+from .census import Inquiry
+from .mailbox import DRAIN_LIMIT
 from .pace import IDLE_SHARE
 from .ring import Ring, drive_mpi, long_waits, serve
 
@@ -254,55 +254,3 @@ class Wait(Backoff):
             elif not self._is_here(answer.calls):
                 by_activity.setdefault(f"in {answer.activity}", []).append(rank)
         return " and ".join(f"{ring.name(*ranks)} ({what})" for what, ranks in by_activity.items())
-
-
-class MessageWait(Wait):
-    """Waiting for one send, receive or probe."""
-
-    def __init__(self, ring: Ring, name: str, pending: Pending) -> None:
-        super().__init__(ring, lambda: ring.others if pending.peer == ANY else [pending.peer])
-        self._name = name
-        self._pending = pending
-        self._steps = ring.mailbox.steps(pending)
-
-    def __str__(self) -> str:
-        peer, tag = ("ANY" if v == ANY else v for v in (self._pending.peer, self._pending.tag))
-        return f"{self._name}(peer={peer}, tag={tag}) on ring {self.ring.ring_id}"
-
-    def advance(self) -> bool:
-        """Move this ring's messages. Returns whether the one waited for is done."""
-        pending, mailbox = self._pending, self.ring.mailbox
-        try:
-            while not pending.done:
-                mailbox.progress(False)
-                # Another thread may have made the steps.
-                if pending.done or (steps := mailbox.steps(pending)) == self._steps:
-                    break
-                self._steps = steps
-                self.restart()
-        except BaseException as error:
-            self.ring.give_up(error)
-        return pending.done
-
-    def _gone(self) -> list[int]:
-        pending, ring = self._pending, self.ring
-        awaited = self._missing()
-        if not awaited or any(rank not in ring.left for rank in awaited):
-            return []
-        if isinstance(pending, Receive):
-            routes = ring.mailbox.routes
-            if not routes or not all(routes[r].is_exhausted(r, ring.left[r].sent) for r in awaited):
-                return []
-        elif ring.left[pending.peer].receiving:
-            return []
-        # The last of the message may have gone just before the farewell, and MPI may tell of it
-        # just after.
-        if self.advance() or time.monotonic() - self.since < ANSWER_TIME:
-            return []
-        return [] if isinstance(pending, Receive) and pending.matched else list(awaited)
-
-    def _involved(self) -> Sequence[int]:
-        return self._missing()
-
-    def _is_here(self, calls: int) -> bool:
-        return False

@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Callable
 from typing import NamedTuple
 
+from .mail_records import pipe_area
 from .records import HEADER_BYTES, HEADER_PLACES, LINE, TILE_BYTES
 
 MOST_RANKS = 1024
@@ -20,7 +21,7 @@ VERDICT = REPORT + HEADER_BYTES + 2 * TILE_BYTES
 BOARDS = VERDICT + HEADER_BYTES + TILE_BYTES
 
 _SHARED_OUT_BYTES = 2 << 20
-"""For all of a rank's lanes, and again for all of its pipes."""
+"""For all of a rank's lanes."""
 _SMALLEST_SHARE = 4 << 10
 _LANE_BYTES = 256 << 10
 _SHORT_LANE_BYTES = 32 << 10
@@ -28,7 +29,6 @@ _MOST_RANKS_WITH_SHORT_LANES = 256
 """Beyond that, lanes shrink further to keep a rank's part within 16 MiB."""
 _SLOT_BYTES = 128 << 10
 _MOST_SLOTS = 16
-_PIPE_BYTES = 512 << 10
 
 
 class Geometry(NamedTuple):
@@ -38,9 +38,6 @@ class Geometry(NamedTuple):
     slot_bytes: int
     slots: int
     """A broadcast takes the root's boards and lanes for a circle of so many slots."""
-    cells: int
-    pipe_bytes: int
-    pipe_stride: int
     lanes: int
     """Like `pipes`, an offset in the part."""
     pipes: int
@@ -55,17 +52,13 @@ def lay_out(size: int, chunk: Callable[[int], int]) -> Geometry:
     lane_bytes = chunk(min(max(share, shortest), _LANE_BYTES))
     # The padding keeps the lanes' first lines from competing for one set of the cache.
     lane_stride = _round_up(lane_bytes, HEADER_BYTES) + HEADER_BYTES
-    pipe_bytes = _power_of_two(min(share, _PIPE_BYTES, 4 * chunk(_PIPE_BYTES)))
-    cells = min(max(pipe_bytes // (8 * LINE), 8), 256)
-    pipe_stride = HEADER_BYTES + cells * LINE + pipe_bytes
     lanes = BOARDS + 2 * board_bytes
     pipes = lanes + peers * lane_stride
     slot_bytes = chunk(_SLOT_BYTES)
     slots = min((pipes - BOARDS) // slot_bytes, _MOST_SLOTS)
     return Geometry(
         *(board_bytes, lane_bytes, lane_stride, slot_bytes, slots),
-        *(cells, pipe_bytes, pipe_stride),
-        *(lanes, pipes, whole_pages(pipes + peers * pipe_stride)),
+        *(lanes, pipes, whole_pages(pipes + pipe_area(size, chunk).nbytes)),
     )
 
 

@@ -18,10 +18,7 @@ HEADER_PLACES = 8
 NOTE_BYTES = 2 * WORD
 """A flag and a signature, which the data in a header, a report or a verdict follows."""
 HEADER_PAYLOAD = LINE - NOTE_BYTES
-CELL_PAYLOAD = LINE - 4 * WORD
 TABLE_SLOTS = 4096
-KNOWN_LAYOUTS = 64
-"""How many layouts the two ends of a pipe remember."""
 TILE_BYTES = 4096
 """A reduction of many ranks goes a tile at a time, so that its partial results stay in cache."""
 NOBODY = -1
@@ -97,25 +94,10 @@ class Host(ctypes.Structure):
     can_pull: int
     regions: int
     """A word with the address of the process's table of `comm.empty` memory."""
-    layouts: int
-    pickles: int
-    """The layout of a pickled message."""
-    outgoing: int
-    incoming: int
-    """Like `outgoing`, one `End` for each rank."""
-    cells: int
-    pipe_bytes: int
-    fragment: int
-    streamed_message: int
-    """The size from which a message is stored past the cache."""
-    next_sender: int
     ring_size: int
-    local_ranks: int
-    """For each rank of the ring, its number here, or NOBODY."""
     ndarray: int
     none: int
     miss: int
-    sent: int
     ellipsis: int
     integer: int
     list: int
@@ -148,73 +130,8 @@ class Frame(ctypes.Structure):
     armed: int
     ticket: int
     linger: int
-    peer: int
-    """Whom a message waits for; NOBODY in a collective."""
-    tag: int
-    sending: int
     x: int
     out: int
     x_base: int
     out_base: int
     """Like `x_base`, the start of the `comm.empty` mapping that holds the array."""
-
-
-@_record
-class Lesson(ctypes.Structure):
-    """What repeating a collective, or a message of one layout, takes."""
-
-    plan: int
-    make: int
-    """A callable that gives a new result, or 0 if this rank gets none."""
-    x_bytes: int
-    """NOBODY if this rank's input is not used."""
-    out_bytes: int
-    can_overlap: int
-    in_place_offset: int
-    layout: int
-    make_spare: int
-    """Unless 0, this rank's input or result has its blocks interleaved, and goes through this."""
-    splits: int
-    """Whether that is the input."""
-    outer: int
-    """How many pieces each block has there."""
-
-
-@_record
-class End(ctypes.Structure):
-    """One end of a pipe. Positions only ever grow."""
-
-    pipe: int
-    claimed: int
-    """Whether a message is passing."""
-    cell: int
-    cursor: int
-    freed_cell: int
-    freed_cursor: int
-    """Like `freed_cell`, how far the receiver had got when the sender last looked."""
-    known: int
-    """The layouts that the receiver has been told."""
-
-
-@_record
-class Cell(ctypes.Structure):
-    """Announces one fragment of a message. A short one follows in the same cache line."""
-
-    number: int
-    tag: int
-    layout: int
-    nbytes: int
-
-
-@_record
-class Message(ctypes.Structure):
-    """A message on its way through a pipe."""
-
-    peer: int
-    tag: int
-    layout: int
-    nbytes: int
-    address: int
-    offset: int
-    started: int
-    finished: int

@@ -8,30 +8,23 @@ from typing import Any
 import numpy as np
 
 from ...errors import PeerError, UnavailableError
+from ...transport.cores import MISS
 from ...transport.group import RingGroup
-from ...transport.mailbox import Pending
-from ...transport.shortcuts import MISS, SENT
 from ...transport.topology import Topology
-from ...transport.waiting import MessageWait, Wait
+from ...transport.waiting import Wait
 from . import geometry as layout
 from . import library, mapping, regions
 from .geometry import MOST_RANKS, lay_out
 from .records import (
-    KNOWN_LAYOUTS,
     LINE,
-    NOBODY,
     TILE_BYTES,
     WORD,
-    End,
     Frame,
     Host,
     words_of,
 )
 from .schedules import Announcement
 
-_FRAGMENT_BYTES = 32 << 10
-"""Half of this is slightly faster where cores share a cache, but half as fast where they do not."""
-_STREAMED_MESSAGE_BYTES = 16 << 20
 _SPINS = 256
 _NOTICE_SECONDS = 0.5
 """How long a rank that has abandoned a call gets to say why."""
@@ -62,22 +55,8 @@ class Segment:
         host.boards, host.board_bytes = base + layout.BOARDS, geometry.board_bytes
         host.slots, host.slot_bytes = geometry.slots, geometry.slot_bytes
         host.lanes, host.lane_stride = base + geometry.lanes, geometry.lane_stride
-        host.cells, host.pipe_bytes = geometry.cells, geometry.pipe_bytes
         host.rank_bytes = geometry.rank_bytes
-        host.fragment = min(_FRAGMENT_BYTES, host.pipe_bytes // 4)
-        host.streamed_message = 16 * chunk(_STREAMED_MESSAGE_BYTES // 16)
-
-        def pipe(sender: int, receiver: int) -> int:
-            pipes = base + receiver * geometry.rank_bytes + geometry.pipes
-            return pipes + (sender - (sender > receiver)) * geometry.pipe_stride
-
         self._kept: list[object] = []
-        self.known_layouts = np.zeros((size, KNOWN_LAYOUTS), np.int64)
-        self.outgoing, self.incoming = (End * size)(), (End * size)()
-        for peer in range(size):
-            self.outgoing[peer].pipe, self.incoming[peer].pipe = pipe(rank, peer), pipe(peer, rank)
-            self.outgoing[peer].known = self.known_layouts[peer].ctypes.data
-        host.outgoing, host.incoming = map(ctypes.addressof, (self.outgoing, self.incoming))
         self._describe_process()
         tree = meeting_tree(size, ring.settings.radix, ring.family.crowded)
         if tree.radix:
@@ -120,9 +99,6 @@ class Segment:
         group, host, ring = self.group, self.host, self.group.ring
         depth = group.size.bit_length() + 1
         processes = [ring.family.processes[ring.members[rank].rank] for rank in group.ranks]
-        local_ranks = np.full(ring.size, NOBODY, np.int64)
-        local_ranks[list(group.ranks)] = range(group.size)
-        host.local_ranks = self._keep(local_ranks)
         host.pids = self._keep(np.array([process.pid for process in processes], np.int64))
         host.sources = self._keep(np.empty(group.size, np.int64))
         host.stack = self._keep(np.empty(depth, np.int64))
@@ -130,7 +106,7 @@ class Segment:
         host.own_announcement = self._keep(words_of(Announcement()))
         host.state = ring.state.buffer_info()[0]
         host.regions = regions.current.ctypes.data
-        host.none, host.ellipsis, host.miss, host.sent = map(id, (None, ..., MISS, SENT))
+        host.none, host.ellipsis, host.miss = map(id, (None, ..., MISS))
         host.integer, host.list, host.tuple = map(id, (int, list, tuple))
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)
         self._kept.append(begin_wait := self._begin_wait)
@@ -153,11 +129,7 @@ class Segment:
     def _begin_wait(self, address: int) -> Callable[[], None]:
         """What compiled code is to call between polls, in the wait that a `Frame` describes."""
         frame, ring, ranks = Frame.from_address(address), self.group.ring, self.group.ranks
-        if frame.peer == NOBODY:
-            wait = Wait(ring, self._missing)
-        else:
-            name = "send" if frame.sending else "recv"
-            wait = MessageWait(ring, name, Pending(ranks[frame.peer], frame.tag))
+        wait = Wait(ring, self._missing)
         deserter = ctypes.c_int64.from_address(self.host.deserter)
         calm = time.monotonic()
 

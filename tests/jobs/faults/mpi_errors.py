@@ -19,26 +19,38 @@ def apart():
     return mpicoll.init(MPI.COMM_WORLD, backend="reference", timeout=20)
 
 
+class _Patchable:
+    def __init__(self, wrapped):
+        self._wrapped = wrapped
+
+    def __getattr__(self, name):
+        return getattr(self._wrapped, name)
+
+
 @contextmanager
 def failing_once(ring, method):
     """The main thread's next use of `method` on the ring's MPI communicator raises."""
     from mpi4py import MPI
 
     family, errors = ring._engine.ring.family, [MPI.Exception(MPI.ERR_OTHER)]
-    works = getattr(family, method)
+    holder, envelopes = family, ring._engine.ring.mailbox.core.box.envelope_tag
+    if method == "Iprobe":  # How the mailbox looks for messages.
+        holder = family.mpi = _Patchable(family.mpi)
+    works = getattr(holder, method)
 
     def fails(*arguments):
-        if errors and threading.current_thread() is threading.main_thread():
+        is_chosen = holder is family or arguments == (MPI.ANY_SOURCE, envelopes)
+        if errors and is_chosen and threading.current_thread() is threading.main_thread():
             raise errors.pop()
         return works(*arguments)
 
-    with patch.object(family, method, fails), patch.object(losses, "_CAUSE_TIME", 0.05):
+    with patch.object(holder, method, fails), patch.object(losses, "_CAUSE_TIME", 0.05):
         yield
 
 
 @scenario
 def an_error_of_mpi_in_any_wait_breaks_the_ring_on_all(comm):
-    for method in ("notices", "take"):
+    for method in ("notices", "Iprobe"):
         for name in ("barrier", "recv", "async recv", "split"):
             with apart() as ring:
                 meet_outside_mpicoll()

@@ -15,7 +15,6 @@ import pytest
 
 import mpicoll
 from benchmarks.namespaces import INTERFACE
-from mpicoll.kernels.native.link import PipeLink
 from mpicoll.transport.processes import Process
 from tests.ranks.checks import REPEATS, assert_same, everyone, expected
 
@@ -40,8 +39,9 @@ def shared_memory_stays_inside_a_host(world):
                 x = check_sum(comm, length)
                 for peer in ((turn - comm.rank) % comm.size for turn in range(comm.size)):
                     assert_same(comm.sendrecv(x, peer, peer), everyone(comm, (length,))[peer])
-            piped = [isinstance(route, PipeLink) for route in comm._ring.mailbox.routes]
-            assert piped == [host == comm.hosts[comm.rank] for host in comm.hosts]
+            peers = [rank for rank in range(comm.size) if rank != comm.rank]
+            piped = [bool(comm._ring.mailbox.core.peer(rank).pipes) for rank in peers]
+            assert piped == [comm.hosts[rank] == comm.hosts[comm.rank] for rank in peers]
 
 
 def mismatches_leave_the_ring_working(world):

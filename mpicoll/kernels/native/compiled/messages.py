@@ -1,66 +1,69 @@
-"""Sending and receiving pickles, and arrays of known layouts, while the mailbox is idle."""
+"""The compiled ways into the message engine: whole calls, and the steps of Python's own."""
 
-from ....transport.mailbox import ANY
-from ....transport.state import MAIL
-from ..records import KNOWN_LAYOUTS, NOBODY, Frame, Host, Message
-from .language import compiled, entry, external, on_stack
-from .lessons import as_lesson
-from .machine import load
-from .pipes import (
-    END_BYTES,
-    any_sender,
-    as_cell,
-    as_end,
-    as_message,
-    claim_message,
-    has_message,
-    is_claimed,
-    next_cell,
-    pull_fragment,
-    push_fragment,
+from ....transport.layouts import FIRST_CODE, FORM, PICKLE
+from ....transport.state import ABANDONED
+from ....transport.transfers import (
+    ANY,
+    ANY_ARRAY,
+    ANYTHING,
+    BASE_ALLOWANCE,
+    DONE,
+    PROBE,
+    RECEIVE,
+    SEND,
 )
+from ..mail_records import MessageKit, NativeBox
+from . import objects
+from .language import compiled, entry, external, view_as
+from .machine import load, nanoseconds, store
+from .message_engine import (
+    allocate_object,
+    as_kit,
+    bytes_start,
+    code_of,
+    engine,
+    new_transfer,
+    pack_layout,
+)
+from .objects import dtype_of, field, get, ndim_of, pending_error, shape_of
+from .pipes import as_transfer
 from .python_api import (
-    array_key,
     as_host,
+    call,
+    call_with,
     clear_error,
-    contiguous,
     data_of,
     decref,
     from_integer,
     give,
-    hand_over,
     is_contiguous,
     is_writeable,
-    look_up,
-    place_for,
     to_integer,
     type_of,
 )
-from .waiting import (
-    KEEP_GIL_BYTES,
-    as_frame,
-    end_wait,
-    hold_gil,
-    linger,
-    new_frame,
-    pause_briefly,
-    release_gil,
-)
+from .waiting import as_frame, hold_gil, new_frame, pause_briefly
 
-_X, _DEST, _TAG, _OUT, _SOURCE = range(5)
-_UNFIT = -2
+_X, _DEST, _SOURCE, _TAG, _OUT, _LIKE, _ASYNC = range(7)
+_NOBODY, _UNFIT = -1, -2
+_LONGEST_TURN_NANOSECONDS = 10_000_000
+_MOVES_BETWEEN_CLOCKS = 16
 
-_new_message = on_stack(Message)
-_new_bytes = external("PyBytes_FromStringAndSize", 2)
-_bytes_start = external("PyBytes_AsString", 1)
+_advance, _post, _withdraw = engine.advance, engine.post, engine.withdraw
+_survey, _clear = engine.survey, engine.clear
+_as_box = view_as(NativeBox)
+_error_is = external("PyErr_ExceptionMatches", 1)
 _bytes_length = external("PyBytes_Size", 1)
+_set_attribute = external("PyObject_SetAttr", 3)
+_assign = external("PyObject_SetItem", 3)
+_is_true = external("PyObject_IsTrue", 1)
+_new_tuple = external("PyTuple_New", 1)
+_set_field = external("PyTuple_SetItem", 3)
+_call_with_tuple = external("PyObject_Call", 3)
 
 
 @compiled
-def _integer(host: Host, value: int) -> int:
-    """A plain int that is ANY or not negative, or else _UNFIT."""
-    if type_of(value) != host.integer:
-        return _UNFIT
+def _integer(value: int) -> int:
+    """An integer of any type that is ANY or not negative, or else _UNFIT."""
     number = to_integer(value)
     if number == -1:
         clear_error()
@@ -68,163 +71,404 @@ def _integer(host: Host, value: int) -> int:
 
 
 @compiled
-def _peer(host: Host, value: int) -> int:
-    """Another rank of this host, NOBODY for None, ANY if all are here, or else _UNFIT."""
-    if value == host.none:
-        return NOBODY
-    rank = _integer(host, value)
-    if rank == ANY and host.size == host.ring_size:
-        return ANY
-    peer = load(host.local_ranks, rank) if 0 <= rank < host.ring_size else NOBODY
-    return _UNFIT if peer == NOBODY or peer == host.rank else peer
+def _rank(box: NativeBox, value: int) -> int:
+    if value == as_kit(box.kit).none:
+        return _NOBODY
+    rank = _integer(value)
+    return rank if rank < box.size else _UNFIT
 
 
 @compiled
-def _is_free(host: Host) -> bool:
-    return host.closed == 0 and load(host.state, MAIL) == 0
+def _is_open(box: NativeBox) -> bool:
+    return box.is_shut == 0 and load(box.state, ABANDONED) == 0
 
 
 @compiled
-def _describe_array(host: Host, send: Message, given: int, out: int) -> int:
-    """A new reference to the array to send, if its layout is known and `out` lies apart. Else 0."""
-    found = look_up(host.layouts, array_key(host, given))
-    if found == 0 or given == host.none:
-        return 0
-    send.layout, send.nbytes = as_lesson(found).layout, as_lesson(found).x_bytes
-    if out != host.none and is_contiguous(out) and is_contiguous(given):
-        found = look_up(host.layouts, array_key(host, out))
-        if found == 0 or -as_lesson(found).x_bytes < data_of(out) - data_of(given) < send.nbytes:
+def _describe(kit: MessageKit, handle: int, array: int) -> bool:
+    """Fill in the layout and size, if `array` is an ndarray whose layout fits the word."""
+    if array == 0 or type_of(array) != kit.ndarray:
+        return False
+    found = get(kit.codes, dtype_of(array))
+    if found == 0:
+        return False
+    transfer, code, axes = as_transfer(handle), to_integer(found), ndim_of(array)
+    transfer.layout = pack_layout(code, axes, shape_of(array))
+    transfer.nbytes = load(kit.itemsizes, code)
+    for axis in range(axes):
+        transfer.nbytes *= load(shape_of(array), axis)
+    return transfer.layout != 0
+
+
+@compiled
+def _new_call(box: NativeBox, kind: int, peer: int, tag: int, layout: int) -> int:
+    handle = new_transfer(box)
+    if handle != 0:
+        transfer = as_transfer(handle)
+        transfer.kind, transfer.peer, transfer.tag, transfer.layout = kind, peer, tag, layout
+    return handle
+
+
+@compiled
+def _miss(kit: MessageKit) -> int:
+    """Python will meet any error again and explain it, but not Ctrl-C."""
+    if pending_error() != 0:
+        if not _error_is(kit.exception) & 1:
             return 0
-    x = contiguous(host, given)
-    if x != 0:
-        send.address = data_of(x)
-    return x
+        clear_error()
+    return give(kit.miss)
 
 
 @compiled
-def _claim_pipe(host: Host, send: Message) -> bool:
-    """Begin to send, if the peer knows the layout."""
-    if not _is_free(host):
+def _adapter(kit: MessageKit, value: int) -> int:
+    """The `arrays.Adapter` for anything but an ndarray, or 0."""
+    return 0 if type_of(value) == kit.ndarray else get(kit.adapters, type_of(value))
+
+
+@compiled
+def _viewed(adapter: int, value: int) -> int:
+    return give(value) if adapter == 0 else call_with(field(adapter, objects.VIEW), value)
+
+
+@compiled
+def _prepare_send(kit: MessageKit, handle: int, x: int) -> bool:
+    send = as_transfer(handle)
+    if send.layout == PICKLE:
+        send.data, send.nbytes, send.address = give(x), _bytes_length(x), bytes_start(x)
+        return True
+    adapter = _adapter(kit, x)
+    send.data = array = _viewed(adapter, x)
+    if not _describe(kit, handle, array):
         return False
-    end = as_end(host.outgoing + send.peer * END_BYTES)
-    if is_claimed(end) or load(end.known, send.layout & (KNOWN_LAYOUTS - 1)) != send.layout:
-        return False
-    end.claimed = 1
+    if adapter != 0:
+        send.layout |= to_integer(field(adapter, objects.FORM))
+    if not is_contiguous(array):
+        send.data = call_with(kit.copy, array)
+        decref(array)
+        if send.data == 0:
+            return False
+    send.address = data_of(send.data)
     return True
 
 
 @compiled
-def _accept(host: Host, receive: Message, peer: int, out: int) -> int:
-    """Begin to receive from `peer`. Returns a new reference to the result, or 0 if unfit."""
-    if not (_is_free(host) and has_message(host, peer)):
-        return 0
-    end = as_end(host.incoming + peer * END_BYTES)
-    cell = as_cell(next_cell(host, end))
-    if cell.tag < 0 or (receive.tag != ANY and receive.tag != cell.tag):
-        return 0
-    found, wanted = 0, receive.layout
-    if wanted == 0:
-        found = look_up(host.layouts, cell.layout if out == host.none else array_key(host, out))
-        wanted = as_lesson(found).layout if found != 0 else 0
-    if wanted != cell.layout:
-        return 0
-    claim_message(host, peer, receive)
-    result = place_for(host, out, as_lesson(found).make) if found else _new_bytes(0, receive.nbytes)
-    if result == 0:
-        clear_error()
-        end.claimed = 0
-    else:
-        receive.address = data_of(result) if found else _bytes_start(result)
+def _prepare_new(kit: MessageKit, handle: int, model: int) -> bool:
+    """Have a new result made like `model`."""
+    adapter = _adapter(kit, model)
+    if adapter == 0:
+        return model == kit.none or type_of(model) == kit.ndarray
+    if field(adapter, objects.WRAP) == kit.none:
+        return True
+    as_transfer(handle).wrap = give(field(adapter, objects.WRAP))
+    on_host = _viewed(adapter, model)
+    decref(on_host)
+    return on_host != 0
+
+
+@compiled
+def _prepare_out(kit: MessageKit, handle: int, out: int, sent: int) -> bool:
+    receive, adapter = as_transfer(handle), _adapter(kit, out)
+    receive.result = give(out)
+    receive.out = array = _viewed(adapter, out)
+    if not (_describe(kit, handle, array) and is_writeable(array)):
+        return False
+    if adapter != 0:
+        will_write = field(adapter, objects.WILL_WRITE)
+        noted = 0 if will_write == kit.none else call_with(will_write, out)
+        decref(noted)
+        if noted == 0:
+            return False
+    receive.address, receive.placed = data_of(array), is_contiguous(array)
+    if sent != 0:
+        send = as_transfer(sent)
+        if -receive.nbytes < receive.address - send.address < send.nbytes:
+            receive.placed = 0
+    return True
+
+
+@compiled
+def _prepare_receive(kit: MessageKit, handle: int, arguments: int, sent: int) -> bool:
+    out, like = load(arguments, _OUT), load(arguments, _LIKE)
+    if out != kit.none:
+        return like == kit.none and _prepare_out(kit, handle, out, sent)
+    return _prepare_new(kit, handle, load(arguments, _X) if sent and like == kit.none else like)
+
+
+@compiled
+def _unfinished(handle: int) -> int:
+    """The first half of a call that has not ended, or 0."""
+    transfer = as_transfer(handle)
+    if transfer.stage < DONE:
+        return handle
+    if transfer.sibling != 0 and as_transfer(transfer.sibling).stage < DONE:
+        return transfer.sibling
+    return 0
+
+
+@compiled
+def _await(box: NativeBox, handle: int) -> bool:
+    """Move messages until the call has ended, or it is Python's turn."""
+    awaited = _unfinished(handle)
+    if awaited == 0 or box.is_shut:
+        return awaited == 0
+    host, frame = as_host(box.host), as_frame(new_frame())
+    moves = deadline = 0
+    host.users += 1
+    while awaited != 0 and not box.is_shut:
+        # A send that has stalled may be crossing another.
+        is_stalled = frame.due != 0 and as_transfer(awaited).kind == SEND
+        if _advance(box, awaited, BASE_ALLOWANCE if is_stalled else 0):
+            frame.spins = frame.since = frame.due = 0
+            moves += 1
+            if moves == _MOVES_BETWEEN_CLOCKS:
+                deadline = nanoseconds() + _LONGEST_TURN_NANOSECONDS
+            elif moves % _MOVES_BETWEEN_CLOCKS == 0 and nanoseconds() > deadline:
+                break
+        else:
+            goes_on = pause_briefly(host, frame)
+            hold_gil(frame)
+            if not goes_on:
+                break
+        awaited = _unfinished(handle)
+    host.users -= 1
+    return _unfinished(handle) == 0
+
+
+@compiled
+def _result(kit: MessageKit, handle: int) -> int:
+    """That of a call that has ended, or MISS if it is Python's to make."""
+    transfer = as_transfer(handle)
+    if transfer.kind == SEND:
+        return give(kit.none)
+    if transfer.stage != DONE or transfer.watched:
+        return give(kit.miss)
+    if transfer.out != 0 and transfer.data != 0:
+        if _assign(transfer.out, kit.ellipsis, transfer.data) & 1:  # The status is a C int.
+            return 0
+    elif transfer.result == 0:
+        if transfer.layout == PICKLE:
+            convert = kit.unpickle
+        elif code_of(transfer.layout) < FIRST_CODE:
+            return give(kit.miss)
+        elif transfer.wrap != 0:
+            convert = transfer.wrap
+        elif transfer.layout & FORM != 0:
+            convert = field(kit.as_scalars, transfer.layout & FORM)
+        else:
+            return give(transfer.data)
+        made = call_with(convert, transfer.data)
+        if made == 0:
+            return 0
+        if transfer.result == 0:
+            transfer.result = made
+        else:  # Another thread was quicker.
+            decref(made)
+    return give(transfer.result)
+
+
+@compiled
+def _resume(box: NativeBox, handle: int) -> int:
+    """Leave the rest of a blocking call to Python."""
+    result = call_with(as_kit(box.kit).resume, handle)
+    if result == 0 and _unfinished(handle) != 0:  # Ctrl-C can come before its first line.
+        store(box.state, ABANDONED, 1)
+        box.is_shut = 1
     return result
 
 
 @compiled
-def _exchange(host: Host, frame: Frame, send: Message, receive: Message, out: int) -> int:
-    """Move both halves in turn. Returns the result, or host.sent if it was left to the mailbox."""
-    result = give(host.none) if receive.finished else 0
-    while not (send.finished and receive.finished):
-        if max(send.nbytes - send.offset, receive.nbytes) >= KEEP_GIL_BYTES:
-            release_gil(frame)
-        moved = send.finished == 0 and push_fragment(host, send)
-        if result == 0 and receive.finished == 0:
-            peer = any_sender(host) if receive.peer == ANY else receive.peer
-            if peer != NOBODY and has_message(host, peer):
-                hold_gil(frame)
-                result = _accept(host, receive, peer, out)
-                receive.finished, moved = result == 0, True
-        elif receive.finished == 0:
-            moved |= pull_fragment(host, receive)
-        if moved:
-            end_wait(frame)
-        elif not pause_briefly(host, frame):
-            if result == 0 and receive.finished == 0:
-                # Nothing has come. The mailbox, which Python serves, is to take it when it does.
-                receive.finished = 1
-                continue
-            waited = receive if send.finished else send
-            frame.peer, frame.tag, frame.sending = waited.peer, waited.tag, send.finished == 0
-            if not linger(host, frame):
-                decref(result)
-                return 0
-    hold_gil(frame)
-    return result if result != 0 else give(host.sent)
+def _finish_blocking(box: NativeBox, handle: int) -> int:
+    if _await(box, handle):
+        result = _result(as_kit(box.kit), handle)
+        if result != as_kit(box.kit).miss:
+            return result
+        decref(result)
+    return _resume(box, handle)
 
 
 @compiled
-def _send_and_receive(host: Host, arguments: int, pickles: int) -> int:
-    """`pickles` is their layout, or 0 for arrays."""
-    if not _is_free(host):
-        return give(host.miss)
-    send, receive = as_message(_new_message()), as_message(_new_message())
-    send.peer = _peer(host, load(arguments, _DEST))
-    receive.peer = _peer(host, load(arguments, _SOURCE))
-    send.tag = receive.tag = _integer(host, load(arguments, _TAG))
-    send.finished, receive.finished = send.peer == NOBODY, receive.peer == NOBODY
-    x, out = load(arguments, _X), host.none if receive.finished else load(arguments, _OUT)
-    if send.tag == _UNFIT or receive.peer == _UNFIT:
-        return give(host.miss)
-    if out != host.none and not (type_of(out) == host.ndarray and is_writeable(out)):
-        return give(host.miss)
-    receive.layout = pickles
-    if send.finished:
-        x = 0
-    elif send.peer < 0 or send.tag < 0:
-        return give(host.miss)
+def _new_work(kit: MessageKit, handle: int) -> int:
+    work = allocate_object(kit.work_type, 0)
+    if work == 0:
+        return 0
+    failed = _set_attribute(work, kit.messages_name, kit.messages)
+    if (failed | _set_attribute(work, kit.transfer_name, handle)) & 1:
+        decref(work)
+        return 0
+    transfer = as_transfer(handle)
+    transfer.owner, transfer.watched = give(work), transfer.out != 0 and not transfer.placed
+    if transfer.sibling != 0:
+        sibling = as_transfer(transfer.sibling)
+        sibling.owner, sibling.watched = give(work), transfer.watched
+    return work
+
+
+@compiled
+def _run(box: NativeBox, handle: int, is_async: bool) -> int:
+    kit, transfer = as_kit(box.kit), as_transfer(handle)
+    result = _new_work(kit, handle) if is_async else 0
+    if is_async and result == 0:
+        return 0
+    _post(box, transfer)
+    if transfer.sibling != 0:
+        _post(box, as_transfer(transfer.sibling))
+    if not is_async:
+        result = _finish_blocking(box, handle)
+    if result != 0 and not box.is_armed and (is_async or box.parcels != 0):
+        armed = call(kit.arm)
+        decref(armed if armed != 0 else result)
+        return result if armed != 0 else 0
+    return result
+
+
+@compiled
+def _exchange(box: NativeBox, arguments: int, layout: int) -> int:
+    kit = as_kit(box.kit)
+    dest, source = _rank(box, load(arguments, _DEST)), _rank(box, load(arguments, _SOURCE))
+    tag, is_async = _integer(load(arguments, _TAG)), _is_true(load(arguments, _ASYNC)) & 3
+    if is_async > 1:
+        return 0
+    if dest < _NOBODY or source == _UNFIT or tag == _UNFIT or (dest != _NOBODY and tag == ANY):
+        return give(kit.miss)
+    send = receive = 0
+    is_fit = True
+    if dest != _NOBODY:
+        send = _new_call(box, SEND, dest, tag, layout)
+        is_fit = send != 0 and _prepare_send(kit, send, load(arguments, _X))
+    if source != _NOBODY and is_fit:
+        receive = _new_call(box, RECEIVE, source, tag, layout)
+        is_fit = receive != 0 and _prepare_receive(kit, receive, arguments, send)
+    if receive != 0:
+        as_transfer(receive).sibling = send
+    handle = receive if receive != 0 else send
+    if not (is_fit and _is_open(box)):
+        result = _miss(kit)
+    elif handle == 0:
+        result = give(kit.miss if is_async else kit.none)
     else:
-        if pickles:
-            send.layout, send.nbytes, send.address = (
-                pickles,
-                _bytes_length(x),
-                _bytes_start(give(x)),
-            )
-        else:
-            x = _describe_array(host, send, x, out)
-        if x == 0 or not _claim_pipe(host, send):
-            decref(x)
-            return give(host.miss)
-    host.users += 1
-    result = _exchange(host, as_frame(new_frame()), send, receive, out)
-    host.users -= 1
-    decref(x)
-    if result == 0 or (result == host.sent and x != 0):
-        return result
-    answer = give(host.miss) if result == host.sent else hand_over(host, result, out)
-    decref(result)
-    return answer
+        result = _run(box, handle, is_async != 0)
+    decref(handle)
+    return result
 
 
 @entry
 def exchange(self: int, arguments: int, count: int) -> int:
-    return _send_and_receive(as_host(data_of(self)), arguments, 0)
+    """(x, dest, source, tag, out, like, async_op) -> the result, a Work, or MISS."""
+    return _exchange(_as_box(data_of(self)), arguments, ANY_ARRAY)
 
 
 @entry
 def exchange_pickles(self: int, arguments: int, count: int) -> int:
-    host = as_host(data_of(self))
-    return _send_and_receive(host, arguments, host.pickles) if host.pickles else give(host.miss)
+    """The same, where `x` is the bytes of a pickle and `out` and `like` are None."""
+    return _exchange(_as_box(data_of(self)), arguments, PICKLE)
 
 
 @entry
-def layout_key(self: int, arguments: int, count: int) -> int:
-    """(array) -> the key under which `exchange` looks for its layout."""
-    return from_integer(array_key(as_host(data_of(self)), load(arguments, 0)))
+def plain_result(self: int, arguments: int, count: int) -> int:
+    """(transfer) -> the result, if that comes soon and is no work for Python, or else MISS."""
+    box, handle = _as_box(data_of(self)), load(arguments, 0)
+    if as_transfer(handle).watched or not _await(box, handle):
+        return give(as_kit(box.kit).miss)
+    return _result(as_kit(box.kit), handle)
+
+
+@compiled
+def _pair(first: int, second: int) -> int:
+    """A tuple that takes over two new references, or 0 if either is."""
+    pair = _new_tuple(2) if first != 0 and second != 0 else 0
+    if pair == 0:
+        decref(first)
+        decref(second)
+    else:
+        _set_field(pair, 0, first)
+        _set_field(pair, 1, second)
+    return pair
+
+
+@compiled
+def _status(box: NativeBox, handle: int) -> int:
+    kit, probe = as_kit(box.kit), as_transfer(handle)
+    if code_of(probe.layout) < FIRST_CODE and probe.layout != PICKLE:
+        return _resume(box, handle)
+    origin = _pair(from_integer(probe.peer), from_integer(probe.tag))
+    arguments = _pair(give(kit.status_type), origin)
+    status = _call_with_tuple(kit.new_tuple, arguments, 0) if arguments != 0 else 0
+    decref(arguments)
+    if status != 0 and _set_attribute(status, kit.transfer_name, handle) & 1:
+        decref(status)
+        return 0
+    return status
+
+
+@entry
+def probe(self: int, arguments: int, count: int) -> int:
+    """(source, tag, block) -> a Status, None, or MISS."""
+    box = _as_box(data_of(self))
+    kit = as_kit(box.kit)
+    source, tag = _rank(box, load(arguments, 0)), _integer(load(arguments, 1))
+    blocks = _is_true(load(arguments, 2)) & 3
+    if blocks > 1:
+        return 0
+    is_fit = (source >= 0 or source == ANY) and tag != _UNFIT and _is_open(box)
+    handle = _new_call(box, PROBE, source, tag, ANYTHING) if is_fit else 0
+    if handle == 0:
+        return give(kit.miss)
+    transfer = as_transfer(handle)
+    _post(box, transfer)
+    if blocks:
+        result = _status(box, handle) if _await(box, handle) else _resume(box, handle)
+    else:
+        for _ in range(_MOVES_BETWEEN_CLOCKS):
+            if transfer.stage == DONE or not _advance(box, handle, 0):
+                break
+        _withdraw(box, transfer)
+        if transfer.stage == DONE:
+            result = _status(box, handle)
+        else:
+            result = give(kit.none if nanoseconds() < box.next_turn else kit.miss)
+    decref(handle)
+    return result
+
+
+@compiled
+def _truth(box: NativeBox, value: bool) -> int:
+    return give(as_kit(box.kit).true if value else as_kit(box.kit).false)
+
+
+@entry
+def post_transfer(self: int, arguments: int, count: int) -> int:
+    box = _as_box(data_of(self))
+    _post(box, as_transfer(load(arguments, 0)))
+    return _truth(box, True)
+
+
+@entry
+def withdraw_transfer(self: int, arguments: int, count: int) -> int:
+    box = _as_box(data_of(self))
+    return _truth(box, _withdraw(box, as_transfer(load(arguments, 0))))
+
+
+@entry
+def advance_transfers(self: int, arguments: int, count: int) -> int:
+    """(awaited or None, allowance) -> whether anything moved."""
+    box, awaited = _as_box(data_of(self)), load(arguments, 0)
+    awaited, allowance = 0 if awaited == as_kit(box.kit).none else awaited, load(arguments, 1)
+    return _truth(box, _advance(box, awaited, to_integer(allowance)))
+
+
+@entry
+def await_transfer(self: int, arguments: int, count: int) -> int:
+    box = _as_box(data_of(self))
+    return _truth(box, _await(box, load(arguments, 0)))
+
+
+@entry
+def survey_transfers(self: int, arguments: int, count: int) -> int:
+    box = _as_box(data_of(self))
+    _survey(box, load(arguments, 0))
+    return _truth(box, True)
+
+
+@entry
+def clear_transfers(self: int, arguments: int, count: int) -> int:
+    box = _as_box(data_of(self))
+    return _truth(box, _clear(box, load(arguments, 0)))

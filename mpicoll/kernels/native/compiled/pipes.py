@@ -2,193 +2,251 @@
 
 It is two words that say how far the reader has got, a circle of cells, and a circle of bytes. Each
 fragment of a message takes a cell, whose number is the ready flag; both ends work out where its
-bytes lie.
+bytes lie. Where pipes are small, a long message goes through a spare buffer of its sender's.
 """
 
 import ctypes
 
-from ..records import CELL_PAYLOAD, HEADER_BYTES, LINE, NOBODY, WORD, Cell, End, Host, Message
-from .folding import deliver
-from .language import address_of, compiled, entry, view_as
-from .machine import copy, finish_streaming, load, load_acquire, relax, store_release
-from .python_api import as_host, data_of, from_integer
+from ..mail_records import (
+    CELL_PAYLOAD,
+    SPARES,
+    Cell,
+    NativeBox,
+    NativePeer,
+    NativeTransfer,
+    PipeState,
+)
+from ..records import HEADER_BYTES, LINE, WORD
+from .doorbell import wake_at
+from .language import address_of, compiled, view_as
+from .machine import (
+    copy,
+    fetch_add,
+    finish_streaming,
+    load,
+    load_acquire,
+    relax,
+    store,
+    store_release,
+    stream,
+)
+from .python_api import as_host
 from .waiting import KEEP_GIL_BYTES, as_frame, hold_gil, new_frame, release_gil
 
-END_BYTES = ctypes.sizeof(End)
-_CLAIMED = End.claimed.offset  # type: ignore[attr-defined]
-_CELL_BYTES = ctypes.sizeof(Cell)
+_STATE_BYTES, _CELL_BYTES = ctypes.sizeof(PipeState), ctypes.sizeof(Cell)
+_SPARE_BITS = SPARES.bit_length()
 _MOST_FRAGMENTS = 256
-"""In one turn, so that Python gets to serve other messages and signals."""
+"""In one turn, so that other peers and signals are served."""
+_SPINS = 256
 
-as_end = view_as(End)
-as_cell = view_as(Cell)
-as_message = view_as(Message)
-
-
-@compiled
-def next_cell(host: Host, end: End) -> int:
-    return end.pipe + HEADER_BYTES + (end.cell & (host.cells - 1)) * LINE
+as_transfer, as_peer = view_as(NativeTransfer), view_as(NativePeer)
+_as_state, _as_cell = view_as(PipeState), view_as(Cell)
 
 
 @compiled
-def is_claimed(end: End) -> bool:
-    return load_acquire(address_of(end) + _CLAIMED) != 0
+def open_pipes(box: NativeBox, local: int) -> int:
+    """The address of the `PipeState` for a rank of this host."""
+    state, me = _as_state(box.pipe_states + local * _STATE_BYTES), as_host(box.host).rank
+    state.area, state.bell = load(box.areas, 2 * local), load(box.areas, 2 * local + 1)
+    state.outgoing = state.area + box.pipes_at + (me - (me > local)) * box.pipe_stride
+    own = load(box.areas, 2 * me)
+    state.incoming = own + box.pipes_at + (local - (local > me)) * box.pipe_stride
+    return address_of(state)
 
 
 @compiled
-def _cursor_after(host: Host, end: End, nbytes: int) -> int:
+def _introduce(box: NativeBox, state: PipeState) -> None:
+    """A rank polls only the pipes that are in use, so it has to be told of each."""
+    place = 1 + fetch_add(state.area, 1)
+    store_release(state.area + place * WORD, 1 + as_host(box.host).rank)
+
+
+@compiled
+def new_sender(box: NativeBox) -> int:
+    found = load_acquire(load(box.areas, 2 * as_host(box.host).rank) + (1 + box.senders) * WORD)
+    if found == 0:
+        return -1
+    box.senders += 1
+    return load(box.ring_ranks, found - 1)
+
+
+@compiled
+def _cell_at(box: NativeBox, pipe: int, number: int) -> int:
+    return pipe + HEADER_BYTES + (number & (box.cells - 1)) * LINE
+
+
+@compiled
+def _cursor_after(box: NativeBox, cursor: int, nbytes: int, spare: int) -> int:
     """The cursor past the next fragment, which never wraps round."""
+    if nbytes <= CELL_PAYLOAD or spare != 0:
+        return cursor
+    room = box.pipe_bytes - (cursor & (box.pipe_bytes - 1))
+    return cursor + (room if nbytes > room else 0) + ((nbytes + LINE - 1) & -LINE)
+
+
+@compiled
+def _payload(box: NativeBox, pipe: int, number: int, cursor: int, nbytes: int) -> int:
     if nbytes <= CELL_PAYLOAD:
-        return end.cursor
-    room = host.pipe_bytes - (end.cursor & (host.pipe_bytes - 1))
-    return end.cursor + (room if nbytes > room else 0) + ((nbytes + LINE - 1) & -LINE)
+        return _cell_at(box, pipe, number) + _CELL_BYTES
+    start = (cursor - nbytes) & -LINE & (box.pipe_bytes - 1)
+    return pipe + HEADER_BYTES + box.cells * LINE + start
 
 
 @compiled
-def _payload(host: Host, end: End, cursor: int, nbytes: int) -> int:
-    if nbytes <= CELL_PAYLOAD:
-        return next_cell(host, end) + _CELL_BYTES
-    start = (cursor - nbytes) & -LINE & (host.pipe_bytes - 1)
-    return end.pipe + HEADER_BYTES + host.cells * LINE + start
+def _in_spare(box: NativeBox, area: int, spare: int, number: int) -> int:
+    start = (number * box.spare_fragment) & (box.spare_bytes - 1)
+    return area + box.spares_at + (spare - 1) * box.spare_bytes + start
 
 
 @compiled
-def _has_room(host: Host, end: End, cursor: int) -> bool:
-    return end.cell - end.freed_cell < host.cells and cursor - end.freed_cursor <= host.pipe_bytes
+def _next_length(box: NativeBox, transfer: NativeTransfer, spare: int) -> int:
+    """Even a middling message is cut up, so that the copies at its two ends overlap."""
+    wanted = max((transfer.nbytes >> 2) & -LINE, box.least_fragment)
+    most = min(wanted, box.spare_fragment if spare else box.fragment)
+    return min(transfer.nbytes - transfer.offset, most)
 
 
 @compiled
-def _advance(end: End, message: Message, cursor: int, nbytes: int) -> None:
-    end.cell += 1
-    end.cursor = cursor
-    message.offset += nbytes
-    message.finished = message.offset == message.nbytes
+def _spare_for(box: NativeBox, state: PipeState, send: NativeTransfer) -> int:
+    return state.spare if send.nbytes > box.fragment else 0
 
 
 @compiled
-def push_fragment(host: Host, message: Message) -> bool:
-    """Put the next fragment into a claimed pipe, if there is room. The last one frees the pipe."""
-    end = as_end(host.outgoing + message.peer * END_BYTES)
-    nbytes = min(message.nbytes - message.offset, host.fragment)
-    cursor = _cursor_after(host, end, nbytes)
-    if not _has_room(host, end, cursor):
-        end.freed_cell, end.freed_cursor = load_acquire(end.pipe), load_acquire(end.pipe + WORD)
-        if not _has_room(host, end, cursor):
-            return False
-    copy(_payload(host, end, cursor, nbytes), message.address + message.offset, nbytes)
-    place = next_cell(host, end)
-    cell = as_cell(place)
-    cell.tag, cell.layout, cell.nbytes = message.tag, message.layout, message.nbytes
-    store_release(place, end.cell + 1)
-    _advance(end, message, cursor, nbytes)
-    if message.finished:
-        store_release(address_of(end) + _CLAIMED, 0)
-    return True
+def _borrow_spare(box: NativeBox, peer: NativePeer) -> None:
+    """Take the first buffer whose bytes have all been read. Under the GIL."""
+    for index in range(SPARES):
+        if load(box.borrowers, index) != 0:
+            holder = as_peer(load(box.borrowers, index))
+            theirs = _as_state(holder.pipes)
+            if holder.is_copying or load_acquire(theirs.outgoing) < theirs.spare_until:
+                continue
+            theirs.spare = 0
+        store(box.borrowers, index, address_of(peer))
+        _as_state(peer.pipes).spare = index + 1
+        return
 
 
 @compiled
-def _has_fragment(host: Host, end: End) -> bool:
-    return load_acquire(next_cell(host, end)) == end.cell + 1
-
-
-@compiled
-def pull_fragment(host: Host, message: Message) -> bool:
-    """Take the next fragment from a claimed pipe, if it has come. The last one frees the pipe."""
-    end = as_end(host.incoming + message.peer * END_BYTES)
-    if not _has_fragment(host, end):
+def _had_room(box: NativeBox, state: PipeState, cursor: int, spare: int) -> bool:
+    unread = state.cell - state.freed_cell
+    if spare != 0 and unread * box.spare_fragment >= box.spare_bytes:
         return False
-    nbytes = min(message.nbytes - message.offset, host.fragment)
-    cursor = _cursor_after(host, end, nbytes)
-    streamed = message.nbytes >= host.streamed_message
-    deliver(message.address + message.offset, _payload(host, end, cursor, nbytes), nbytes, streamed)
-    _advance(end, message, cursor, nbytes)
-    store_release(end.pipe, end.cell)
-    store_release(end.pipe + WORD, cursor)
-    if message.finished:
-        if streamed:
-            finish_streaming()
-        store_release(address_of(end) + _CLAIMED, 0)
-    return True
+    return unread < box.cells and cursor - state.freed_cursor <= box.pipe_bytes
 
 
 @compiled
-def has_message(host: Host, peer: int) -> bool:
-    end = as_end(host.incoming + peer * END_BYTES)
-    return not is_claimed(end) and _has_fragment(host, end)
+def _has_room(box: NativeBox, state: PipeState, send: NativeTransfer) -> bool:
+    spare = _spare_for(box, state, send)
+    cursor = _cursor_after(box, state.cursor, _next_length(box, send, spare), spare)
+    if _had_room(box, state, cursor, spare):
+        return True
+    state.freed_cell = load_acquire(state.outgoing)
+    state.freed_cursor = load_acquire(state.outgoing + WORD)
+    return _had_room(box, state, cursor, spare)
 
 
 @compiled
-def any_sender(host: Host) -> int:
-    """A rank whose message waits in an unclaimed pipe, taking them in turn, or NOBODY."""
-    peer = host.next_sender
-    for _ in range(host.size):
-        peer = peer + 1 if peer + 1 < host.size else 0
-        if peer != host.rank and has_message(host, peer):
-            return peer
-    return NOBODY
+def _push_fragment(box: NativeBox, peer: NativePeer, send: NativeTransfer) -> None:
+    state = _as_state(peer.pipes)
+    spare = _spare_for(box, state, send)
+    nbytes = _next_length(box, send, spare)
+    state.cursor = _cursor_after(box, state.cursor, nbytes, spare)
+    if spare != 0:
+        target = _in_spare(box, load(box.areas, 2 * as_host(box.host).rank), spare, state.cell)
+        state.spare_until = state.cell + 1
+    else:
+        target = _payload(box, state.outgoing, state.cell, state.cursor, nbytes)
+    copy(target, send.address + send.offset, nbytes)
+    place = _cell_at(box, state.outgoing, state.cell)
+    cell = _as_cell(place)
+    cell.tag, cell.layout, cell.nbytes = send.tag, send.layout, send.nbytes
+    if state.cell == 0:
+        _introduce(box, state)
+    state.cell += 1
+    store_release(place, state.cell << _SPARE_BITS | spare)
+    wake_at(state.bell)
+    peer.sent += 1 - send.started
+    peer.pushes += 1
+    send.started = 1
+    send.offset += nbytes
+    send.finished = send.offset == send.nbytes
 
 
 @compiled
-def claim_message(host: Host, peer: int, message: Message) -> None:
-    """Begin to receive the message that waits from `peer`. Claims are made under the GIL."""
-    end = as_end(host.incoming + peer * END_BYTES)
-    cell = as_cell(next_cell(host, end))
-    end.claimed = message.started = 1
-    host.next_sender = message.peer = peer
-    message.tag, message.layout, message.nbytes = cell.tag, cell.layout, cell.nbytes
-    message.offset = message.finished = 0
+def _has_fragment(box: NativeBox, state: PipeState) -> bool:
+    stamp = load_acquire(_cell_at(box, state.incoming, state.taken_cell))
+    return stamp >> _SPARE_BITS == state.taken_cell + 1
 
 
 @compiled
-def _transfer(host: Host, message: Message, sending: bool) -> int:
-    frame = as_frame(new_frame())
-    host.users += 1
-    if message.nbytes - message.offset >= KEEP_GIL_BYTES:
-        release_gil(frame)
+def _pull_fragment(box: NativeBox, state: PipeState, transfer: NativeTransfer) -> None:
+    number = state.taken_cell
+    spare = _as_cell(_cell_at(box, state.incoming, number)).stamp & ((1 << _SPARE_BITS) - 1)
+    nbytes = _next_length(box, transfer, spare)
+    state.taken_cursor = _cursor_after(box, state.taken_cursor, nbytes, spare)
+    if spare != 0:
+        source = _in_spare(box, state.area, spare, number)
+    else:
+        source = _payload(box, state.incoming, number, state.taken_cursor, nbytes)
+    if transfer.nbytes >= box.streamed_bytes:
+        stream(transfer.address + transfer.offset, source, nbytes)
+    else:
+        copy(transfer.address + transfer.offset, source, nbytes)
+    state.taken_cell = number + 1
+    store_release(state.incoming, state.taken_cell)
+    store_release(state.incoming + WORD, state.taken_cursor)
+    wake_at(state.bell)
+    transfer.offset += nbytes
+    transfer.finished = transfer.offset == transfer.nbytes
+
+
+@compiled
+def pipe_header(box: NativeBox, peer: NativePeer) -> int:
+    state = _as_state(peer.pipes)
+    if not _has_fragment(box, state):
+        return 0
+    return _cell_at(box, state.incoming, state.taken_cell) + WORD
+
+
+@compiled
+def _left(handle: int) -> int:
+    return 0 if handle == 0 else as_transfer(handle).nbytes - as_transfer(handle).offset
+
+
+@compiled
+def pump(box: NativeBox, peer: NativePeer, outgoing: int, incoming: int) -> None:
+    state, host, frame = _as_state(peer.pipes), as_host(box.host), as_frame(new_frame())
+    if box.spare_bytes != 0 and state.spare == 0 and _left(outgoing) > box.fragment:
+        _borrow_spare(box, peer)
+    is_long = max(_left(outgoing), _left(incoming)) >= KEEP_GIL_BYTES
+    had_header = peer.first_in != 0
     fragments = spins = 0
-    while not message.finished and fragments < _MOST_FRAGMENTS:
-        if push_fragment(host, message) if sending else pull_fragment(host, message):
-            fragments, spins = fragments + 1, 0
-        elif fragments == 0 or spins >= host.spins:
-            break
-        else:
+    while fragments < _MOST_FRAGMENTS:
+        pushes = outgoing != 0 and _has_room(box, state, as_transfer(outgoing))
+        pulls = incoming != 0 and _has_fragment(box, state)
+        if not (pushes or pulls):
+            if fragments == 0 or spins >= (_SPINS if host.spins else 0):
+                break
             spins += 1
             relax()
-    # The rest may be received on another thread.
-    finish_streaming()
-    hold_gil(frame)
-    host.users -= 1
-    return fragments
-
-
-@entry
-def poll(self: int, arguments: int, count: int) -> int:
-    """(message) -> whether one has come, which is then claimed and described in `message`."""
-    host = as_host(data_of(self))
-    peer = NOBODY if host.closed else any_sender(host)
-    if peer != NOBODY:
-        claim_message(host, peer, as_message(data_of(load(arguments, 0))))
-    return from_integer(peer != NOBODY)
-
-
-@entry
-def push(self: int, arguments: int, count: int) -> int:
-    """(message, payload) -> how many of its fragments could be sent now."""
-    host, message = as_host(data_of(self)), as_message(data_of(load(arguments, 0)))
-    message.address = data_of(load(arguments, 1))
-    if host.closed:
-        return from_integer(0)
-    if not message.started:
-        end = as_end(host.outgoing + message.peer * END_BYTES)
-        if is_claimed(end):
-            return from_integer(0)
-        end.claimed = message.started = 1
-    return from_integer(_transfer(host, message, True))
-
-
-@entry
-def pull(self: int, arguments: int, count: int) -> int:
-    """(message from `poll`, payload) -> how many of its fragments could be received now."""
-    host, message = as_host(data_of(self)), as_message(data_of(load(arguments, 0)))
-    message.address = data_of(load(arguments, 1))
-    return from_integer(0 if host.closed else _transfer(host, message, False))
+        else:
+            if is_long and fragments == 0:
+                peer.is_copying = 1
+                host.users += 1
+                release_gil(frame)
+            fragments, spins = fragments + 1, 0
+            if pushes:
+                _push_fragment(box, peer, as_transfer(outgoing))
+            if pulls:
+                _pull_fragment(box, state, as_transfer(incoming))
+            if (pushes and _left(outgoing) == 0) or (pulls and _left(incoming) == 0):
+                break
+        # A message that begins to come is matched first, so that both ways move together.
+        if not had_header and box.under_way > 1 and _has_fragment(box, state):
+            break
+    if incoming != 0 and as_transfer(incoming).nbytes >= box.streamed_bytes:
+        finish_streaming()
+    if is_long and fragments != 0:
+        hold_gil(frame)
+        host.users -= 1
+        peer.is_copying = 0

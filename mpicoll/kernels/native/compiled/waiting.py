@@ -4,8 +4,8 @@ Python's turn is what serves messages, and notices signals and lost ranks. It al
 next turn is due, and whether to poll until then or to sleep on the doorbell.
 """
 
-from ....transport.state import ABANDONED, GATE, MAIL
-from ..records import NOBODY, WORD, Frame, Host, PendingError
+from ....transport.state import ABANDONED, GATE
+from ..records import WORD, Frame, Host, PendingError
 from .doorbell import arm, restore_thread, save_thread, sleep
 from .language import address_of, compiled, external, on_stack, view_as
 from .machine import fence, load, load_acquire, nanoseconds, relax, store, store_release
@@ -78,7 +78,6 @@ def abandon(host: Host) -> None:
     store_release(host.deserter, host.rank + 1)
     fence()
     store(host.state, ABANDONED, 1)
-    store(host.state, MAIL, 1)
     store(host.state, GATE, load(host.state, GATE) + 1)
 
 
@@ -145,6 +144,5 @@ def await_count(host: Host, frame: Frame, word: int, least: int) -> bool:
 
 @compiled
 def begin_collective(frame: Frame, x: int, out: int) -> None:
-    frame.peer = NOBODY
     frame.x = x
     frame.out = out
