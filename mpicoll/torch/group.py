@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -158,19 +159,19 @@ class ProcessGroup(dist.ProcessGroup):
     def send(self, tensors: Any, dst: int, tag: int = 0) -> Any:
         if len(tensors) != 1 or (x := TORCH.plain(tensors[0])) is None:
             x = transfers.view(only(tensors)).reshape(-1)
-        call = self.comm.send(x, dst, tag=tag, async_op=True)
+        send: Any = self.comm.send
         if profiler._is_profiler_enabled:
-            recorded("send", lambda: call)
-        return DistWork(call, tensors)
+            send = partial(recorded, "send", send)
+        return DistWork(send(x, dst, tag=tag, async_op=True), tensors)
 
     def recv(self, tensors: Any, src: int, tag: int = 0) -> Any:
         finish = None
         if len(tensors) != 1 or (out := TORCH.plain(tensors[0])) is None:
             out, finish = transfers.staged(only(tensors))
-        call = self.comm.recv(src, tag=tag, out=out, async_op=True)
+        recv: Any = self.comm.recv
         if profiler._is_profiler_enabled:
-            recorded("recv", lambda: call)
-        return DistWork(call, tensors, finish)
+            recv = partial(recorded, "recv", recv)
+        return DistWork(recv(src, tag=tag, out=out, async_op=True), tensors, finish)
 
     def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
         return self.recv(tensors, ANY, tag)

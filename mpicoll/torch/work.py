@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from ..dispatch.work import Work
+from .profiling import recorded
+from .profiling import state as profiler
 
 _start_base = dist.Work.__init__
 
@@ -25,7 +27,11 @@ class DistWork(dist.Work):
         self._call, self._tensors, self._finish = call, tensors, finish
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._call.wait(timeout.total_seconds() if timeout else None)
+        seconds = timeout.total_seconds() if timeout else None
+        if profiler._is_profiler_enabled:
+            recorded("wait", self._call.wait, seconds)
+        else:
+            self._call.wait(seconds)
         if self._finish is not None:
             self._finish()
         return True

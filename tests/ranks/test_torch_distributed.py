@@ -182,8 +182,8 @@ def test_calls_appear_in_the_profiler(world):
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
     ours = [event for event in events if event.name.startswith("mpicoll:")]
     assert [event.name.removeprefix("mpicoll:") for event in ours] == [
-        *("all_reduce", "all_reduce", "broadcast", "all_gather_single", "reduce_scatter_single"),
-        *("all_to_all_single", "recv", "send", "barrier"),
+        *("all_reduce", "all_reduce", "wait", "broadcast", "all_gather_single"),
+        *("reduce_scatter_single", "all_to_all_single", "recv", "send", "wait", "wait", "barrier"),
     ]
 
 
