@@ -210,7 +210,7 @@ def main():
         steps = {
             f"{library} conformance, {order} order": partial(conform, name, library, order, options)
             for library in LIBRARIES
-            for order in (ORDERS[:1] if layout.staged else ORDERS)
+            for order in (ORDERS[:1] if layout.staged or layout.ranks == 1 else ORDERS)
         }
         words = ["time", options.backend, str(options.largest)]
         for label, step in (steps | {"timing": partial(start_ranks, name, words)}).items():

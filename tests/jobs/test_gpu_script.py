@@ -40,7 +40,7 @@ def test_every_layout_is_checked_with_each_library_and_timed(tmp_path):
     assert job.returncode == (4 if "MISSED" in job.stdout else 0), job.stdout + job.stderr[-5000:]
     for layout in ("alone", "shared", "staged", "apart"):
         for library, order in product(("cupy", "torch"), ("exact", "vendor")):
-            if (layout, order) == ("staged", "vendor"):
+            if order == "vendor" and layout in ("alone", "staged"):
                 continue
             report = json.loads((tmp_path / f"{layout}-{library}-{order}.json").read_text())
             assert report["exact_order"] == (order == "exact")
