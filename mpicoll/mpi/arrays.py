@@ -22,6 +22,8 @@ alone, as a `partial`.
 """
 
 IN_PLACE = MPI.IN_PLACE
+poll_mpi = partial(MPI.COMM_SELF.Iprobe, 0, 0)
+"""MPI's barrier takes in what was sent before it, and one `Win.Test` after it may need that."""
 _OPERATORS: dict[str, tuple[ReductionName, str]] = {
     "SUM": ("sum", "iufc"),
     "PROD": ("prod", "iufc"),
@@ -70,7 +72,11 @@ def check_counts(ring: Communicator, expected: list[int], counts: list[int]) -> 
 
 
 def barrier(place: Place) -> Prepared:
-    return lambda ring: ring.barrier(), BYTE, None, None
+    def step(ring: Communicator) -> None:
+        ring.barrier()
+        poll_mpi()
+
+    return step, BYTE, None, None
 
 
 def bcast(place: Place, buf: Any, root: int) -> Prepared:

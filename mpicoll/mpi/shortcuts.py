@@ -9,7 +9,7 @@ from typing import Any
 from mpi4py import MPI
 from numpy import ndarray
 
-from .arrays import ARITHMETIC, check_counts
+from .arrays import ARITHMETIC, check_counts, poll_mpi
 from .buffers import DTYPES
 from .calls import ON_ARRAYS
 from .route import DISAGREEMENTS, direct, route_of, routes
@@ -24,6 +24,7 @@ def Barrier(self: Any) -> None:
         ring.barrier()
     except DISAGREEMENTS as error:
         _recover(self, error, "Barrier")
+    poll_mpi()
 
 
 def Bcast(self: Any, buf: Any, root: int = 0) -> None:
