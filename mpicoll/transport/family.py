@@ -5,6 +5,7 @@ timeout, and their number is not bound by MPI's few thousand contexts.
 """
 
 import pickle
+import resource
 import threading
 import time
 from contextlib import suppress
@@ -86,11 +87,15 @@ class Family:
         anything to do, except that a probe then takes longer.
         """
         slow = quick = spent = 0
+        switches = _context_switches()
         with self.lock, suppress(self.MPI.Exception):
             while self.mpi and quick < _IDLE_PROBES and spent < _DRIVE_NANOSECONDS:
                 spent += (took := self._time_probe())
                 self._idle_probe = min(self._idle_probe, took)
                 is_slow = took > _SLOW_FACTOR * self._idle_probe
+                if is_slow:  # An idle MPI may yield the core, and another thread may take the GIL.
+                    before, switches = switches, _context_switches()
+                    is_slow = switches == before
                 slow, quick = slow + is_slow, 0 if is_slow else quick + 1
         return slow > _COLD_PROBES
 
@@ -191,6 +196,11 @@ class Family:
                 return self._inbox
             self._arriving = bytearray(status.Get_count())
             self.mpi.Recv(self._arriving, status.source, NOTICE_TAG)
+
+
+def _context_switches() -> int:
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_nvcsw + usage.ru_nivcsw
 
 
 def _name_hosts(places: list[tuple[str, int]]) -> tuple[str, ...]:

@@ -19,6 +19,8 @@ _SLEEP_AFTER = 4e-3
 _POLL_TIME = 1.0
 """For so long a rank with a core of its own stays awake in a call, as waking takes 50 µs."""
 _POLL_REST = 1e-3
+_DRIVE_SHARE = 0.02
+"""After that, how much of a core may go to the program's own MPI transfers."""
 _SLEEP_SHARE = 32
 """A sleep lasts this fraction of the wait so far."""
 _LONGEST_SLEEP = 10e-3
@@ -38,7 +40,7 @@ class Backoff:
     def __init__(self, ring: Ring | None = None) -> None:
         """With a `ring`, the wait is for its ranks, and ends as soon after their news as it can."""
         self.since = self._active = time.monotonic()
-        self._has_flushed = False
+        self._has_flushed, self._driven = False, 0.0
         self._doorbell = ring and ring.doorbell
         # Any other thread may share its core with the program's own work.
         is_main = threading.get_ident() == threading.main_thread().ident
@@ -46,7 +48,7 @@ class Backoff:
 
     def restart(self) -> None:
         self.since = self._active = time.monotonic()
-        self._has_flushed = False
+        self._has_flushed, self._driven = False, 0.0
 
     @property
     def waited(self) -> float:
@@ -88,9 +90,15 @@ class Backoff:
         if not self._has_flushed and began - self.since >= _FLUSH_AFTER:
             self._has_flushed = True
             watchdog.flush_output()
-        if moved := (may_rest and drive_mpi()) | serve(activity):
+        is_early, drove = began - self.since < _POLL_TIME, False
+        # That MPI has work is only a guess, which must not keep a long wait from sleeping.
+        if may_rest and (is_early or self._driven < (began - self.since) * _DRIVE_SHARE):
+            drove = drive_mpi()
+        if (moved := serve(activity)) or (drove and is_early):
             self._active = began
-        return moved
+        elif drove:
+            self._driven += time.monotonic() - began
+        return moved or drove
 
     def _rest(self, began: float) -> float:
         """How long to rest after a fruitless turn that started at `began`."""
@@ -139,11 +147,11 @@ class Wait(Backoff):
         """`linger`, for compiled code, which rests by itself. Returns for how many seconds."""
         began = time.monotonic()
         try:
-            self._serve(self, began, True)
+            moved = self._serve(self, began, True)
         except BaseException as error:
             self.ring.give_up(error)
         self.check()
-        if self._active != self.since and began - self._active < _SLEEP_AFTER:
+        if moved or (self._active != self.since and began - self._active < _SLEEP_AFTER):
             return 0.0  # More may follow of what has just moved.
         return max(self._rest(began), 0.0 if self.may_sleep else _POLL_REST)
 

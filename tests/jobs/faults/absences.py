@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from unittest.mock import patch
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 import mpicoll
 from mpicoll import CollectiveTimeoutError, MpicollError, PeerError
 from mpicoll.runtime import watchdog
+from mpicoll.transport import waiting
 from tests.jobs.faults.scenarios import is_broken, scenario, still_works
 from tests.jobs.faults.waits import (
     CULPRIT,
@@ -304,6 +305,8 @@ def a_waiting_rank_leaves_its_core_alone(comm):
                 time.sleep(2.1)
                 continue
             share = pool.submit(measure)
-            with raises(PeerError):
+            # Even where MPI always seems to have transfers of the program's to move.
+            busy = patch.object(waiting, "drive_mpi", lambda: sum(range(20_000)) > 0)
+            with busy if "barrier" in names else nullcontext(), raises(PeerError):
                 WAITS[names[comm.rank // 2]](ring)
         assert share.result() < 0.05, (names[comm.rank // 2], share.result())
