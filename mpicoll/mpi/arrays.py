@@ -22,8 +22,6 @@ alone, as a `partial`.
 """
 
 IN_PLACE = MPI.IN_PLACE
-poll_mpi = partial(MPI.COMM_SELF.Iprobe, 0, 0)
-"""MPI's barrier takes in what was sent before it, and one `Win.Test` after it may need that."""
 _OPERATORS: dict[str, tuple[ReductionName, str]] = {
     "SUM": ("sum", "iufc"),
     "PROD": ("prod", "iufc"),
@@ -72,11 +70,7 @@ def check_counts(ring: Communicator, expected: list[int], counts: list[int]) -> 
 
 
 def barrier(place: Place) -> Prepared:
-    def step(ring: Communicator) -> None:
-        ring.barrier()
-        poll_mpi()
-
-    return step, BYTE, None, None
+    return lambda ring: ring.barrier(), BYTE, None, None
 
 
 def bcast(place: Place, buf: Any, root: int) -> Prepared:

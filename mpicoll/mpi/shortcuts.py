@@ -9,22 +9,27 @@ from typing import Any
 from mpi4py import MPI
 from numpy import ndarray
 
-from .arrays import ARITHMETIC, check_counts, poll_mpi
+from .arrays import ARITHMETIC, check_counts
 from .buffers import DTYPES
 from .calls import ON_ARRAYS
 from .route import DISAGREEMENTS, direct, route_of, routes
 
 IN_PLACE, SUM = MPI.IN_PLACE, MPI.SUM
+_mpi_barrier = ON_ARRAYS["Barrier"].on_mpi
 
 
 def Barrier(self: Any) -> None:
     if (ring := direct.get(self.handle)) is None:
-        return _run(self, "Barrier")
-    try:
-        ring.barrier()
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Barrier")
-    poll_mpi()
+        _run(self, "Barrier")
+        if route_of(self).refusal:
+            return
+    else:
+        try:
+            ring.barrier()
+        except DISAGREEMENTS as error:
+            _recover(self, error, "Barrier")
+    # MPI's also takes in what was sent before it, and programs that test once after it need that.
+    _mpi_barrier(self)
 
 
 def Bcast(self: Any, buf: Any, root: int = 0) -> None:
