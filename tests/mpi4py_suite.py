@@ -1,6 +1,6 @@
 """Run mpi4py's own test suite under `mpicoll run`, from the source of the installed version.
 
-    python -m tests.mpi4py_suite [--ranks 1,2,3,4] [ARGUMENTS of its test/main.py ...]
+    python -m tests.mpi4py_suite [--ranks 1,2,3,4] [--collectives] [ARGUMENTS of its main.py ...]
 
 It fails if a test fails that passes without mpicoll, or if the collectives did not run on mpicoll.
 """
@@ -48,7 +48,7 @@ def run_suite(ranks, launcher, arguments):
     return int(counts[0]), failed, job.stderr
 
 
-def check(ranks, arguments):
+def check(ranks, arguments, is_complete):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "profile.json")
         launcher = ["-m", "mpicoll", "run", "--profile-json", path]
@@ -63,16 +63,18 @@ def check(ranks, arguments):
     if failed - anyway:
         sys.exit(f"{output}\nonly under mpicoll: {', '.join(sorted(failed - anyway))}")
     # MPI keeps the calls of a communicator of one rank.
-    if ranks > 1 and not arguments and (missing := COLLECTIVES - taken.keys()):
+    if ranks > 1 and is_complete and (missing := COLLECTIVES - taken.keys()):
         sys.exit(f"never ran on mpicoll: {', '.join(sorted(missing))}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--ranks", default="1,2,3,4")
+    parser.add_argument("--collectives", action="store_true", help="only the tests of those")
     options, arguments = parser.parse_known_args()
+    modules = ["-i", "cco_(nb_)?(buf|vec|obj).py|test_comm", "-x", "Dup."] * options.collectives
     for ranks in options.ranks.split(","):
-        check(int(ranks), arguments)
+        check(int(ranks), modules + arguments, not arguments)
 
 
 if __name__ == "__main__":
