@@ -202,6 +202,9 @@ class Backends:
         if (name := self._by_device.get(device)) is not None:
             extra: Any = (memory,) if name in _DEVICES else ()
             path, reason = self.started[name].supports(collective, dtype, reduction, *extra)
+            # A plug-in may accept everything, and be older than this collective.
+            if path is not None and not hasattr(self.started[name], collective.name):
+                path, reason = None, f"it does not implement {collective.name}"
         else:
             name, kind = next(_for_devices(device))
             extra = (memory, self._group) if name in _DEVICES else ()

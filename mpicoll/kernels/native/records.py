@@ -18,7 +18,6 @@ HEADER_PLACES = 8
 NOTE_BYTES = 2 * WORD
 """A flag and a signature, which the data in a header, a report or a verdict follows."""
 HEADER_PAYLOAD = LINE - NOTE_BYTES
-TABLE_SLOTS = 4096
 TILE_BYTES = 4096
 """A reduction of many ranks goes a tile at a time, so that its partial results stay in cache."""
 NOBODY = -1
