@@ -35,8 +35,8 @@ _HASH_BYTES = 6
 _MOST_TOLD = 4096
 _offer_tags = count(-(1 << 32), -2)
 
-Description = tuple[str | bytes, Shape]
-"""An encoded dtype, and a shape whose first length is -1 where the size gives it."""
+Description = tuple[str | bytes, Shape, str | None]
+"""An encoded dtype, a shape whose first length is -1 where the size gives it, and any unit."""
 
 
 class Contents(NamedTuple):
@@ -78,20 +78,22 @@ def contents_of(layout: int, nbytes: int, description: Description | None = None
     return Contents(dtype, shape)
 
 
-def layout_for(dtype: dtypes.DType, shape: Shape, form: int) -> tuple[int, Description | None]:
+def layout_for(
+    dtype: dtypes.DType, shape: Shape, form: int, unit: str | None
+) -> tuple[int, Description | None]:
     """The word for such an array, and the description that it stands for, if it does."""
-    code = CODES.get(dtype) if form != OFFER else None
+    code = CODES.get(dtype) if form != OFFER and unit is None else None
     if code and (layout := pack_layout(code, len(shape), shape)):
         return layout | form, None
     if shape and form != OFFER and dtype.itemsize and all(shape[1:]):
         shape = (-1, *shape[1:])
-    description = dtypes.encode(dtype), shape
+    description = dtypes.encode(dtype), shape, unit
     return _name(description) | form, description
 
 
 @lru_cache(maxsize=1024)
 def _name(description: Description) -> int:
-    text = f"{dtypes.identify(description[0])} {description[1]}"
+    text = f"{dtypes.identify(description[0])} {description[1:]}"
     digest = blake2b(text.encode(), digest_size=_HASH_BYTES).digest()
     return int.from_bytes(digest, "little") << AXES_AT | DESCRIBED
 
@@ -119,11 +121,14 @@ class Post:
     def sending_array(self, peer: int, tag: int, sent: Operand) -> Transfer:
         data = sent.memory.to_host(sent.data)
         data = np.asarray(data, dtypes.native(data.dtype), order="C")
-        return self.sending(peer, tag, self.announce(peer, data.dtype, data.shape, sent.form), data)
+        layout = self.announce(peer, data.dtype, data.shape, sent.form, sent.unit)
+        return self.sending(peer, tag, layout, data)
 
-    def announce(self, peer: int, dtype: dtypes.DType, shape: Shape, form: int) -> int:
+    def announce(
+        self, peer: int, dtype: dtypes.DType, shape: Shape, form: int, unit: str | None = None
+    ) -> int:
         """The layout of a message that is about to be sent, with any description sent ahead."""
-        layout, description = layout_for(dtype, shape, form)
+        layout, description = layout_for(dtype, shape, form, unit)
         if description is not None and (key := (peer, layout & ~FORM)) not in self._told:
             data = pickle.dumps((key[1], description))
             self.start(self.sending(peer, _DESCRIPTION_TAG, PICKLE, data))
@@ -135,7 +140,7 @@ class Post:
     def receiving_into(self, peer: int, tag: int, target: Operand, is_direct: bool) -> Transfer:
         """A receive of an array like `target`, into that if `is_direct` and its memory allows."""
         place = target.data
-        layout, _ = layout_for(dtypes.native(place.dtype), place.shape, ARRAY)
+        layout, _ = layout_for(dtypes.native(place.dtype), place.shape, ARRAY, target.unit)
         receive = self.transfer(RECEIVE, peer, tag, layout)
         receive.nbytes = place.nbytes
         if is_direct and place.flags.c_contiguous and place.dtype.isnative:

@@ -204,6 +204,11 @@ class Messages:
             found = str(contents := self.post.contents(receive))
             if out is not None and (dtypes.native(out.dtype), out.shape) != contents:
                 advice = f"out is {out.dtype} {out.shape}"
+            elif out is not None:
+                described, own = self.post.description(receive), arrays.adopt(receive.result).unit
+                if (unit := described and described[2]) != own:
+                    found += f" in {unit or 'no unit'}"
+                    advice = f"out is in {own or 'no unit'}"
             advice = "use recv" if receive.stage == MISFIT and out is None else advice
             advice = advice or (check and check(*contents))
         if advice or receive.stage == MISFIT:

@@ -96,7 +96,8 @@ class MessageWork(Work[Any]):
             return True
         stream = self._stream
         stream.check_process()
-        if stream.threaded:  # The progress thread hears notices and keeps the timeout.
+        # The progress thread hears notices and keeps the timeout.
+        if stream.threaded and not self._messages.core.box.is_shut:
             self._nudge()
         else:
             serve(WAITING)

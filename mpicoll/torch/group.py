@@ -184,7 +184,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def abort(self) -> None:
         stream = self.comm._stream
-        if stream.is_idle and not stream.messages:
+        if stream.is_idle and not stream.ring.mailbox.transfers():
             self.shutdown()
         else:
             stream.ring.fail(MpicollError("the process group was aborted"))

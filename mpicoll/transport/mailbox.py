@@ -65,7 +65,12 @@ class Mailbox:
         if not self._made and self._has_mail is not None and not self._has_mail():
             return False
         restraint, core = activity if isinstance(activity, Restraint) else None, self.core
-        moved = core.advance(None, restraint.allowance if restraint else core.box.limit)
+        try:
+            moved = core.advance(None, restraint.allowance if restraint else core.box.limit)
+        except BaseException as error:
+            if core.box.is_shut:  # It came in the middle of a step.
+                self.ring.fail(error)
+            raise
         if core.box.error == NO_MEMORY:
             self.ring.fail(error := MemoryError("there is no memory for a message"))
             self.ring.disable(MpicollError, str(error))

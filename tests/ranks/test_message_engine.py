@@ -174,6 +174,15 @@ def test_only_the_fields_that_out_shows_are_written(ring, is_async):
         assert mine.tobytes() == want.tobytes()
 
 
+def test_out_must_have_the_messages_unit(ring):
+    units, (after, before) = pytest.importorskip("astropy.units"), neighbours(ring)
+    ring.send(np.full(2, ring.rank + 1.0) * units.km, after)
+    for out in (np.zeros(2) * units.m, np.zeros(2)):
+        with pytest.raises(mpicoll.MismatchError, match=r"in km; out is in (m|no unit)"):
+            ring.recv(before, out=out)
+    assert ring.recv(before, out=np.zeros(2) * units.km)[1] == (before + 1) * units.km
+
+
 def test_results_share_no_dtype(ring):
     after, before = neighbours(ring)
     for _ in range(4):

@@ -141,7 +141,7 @@ class PipeState(ctypes.Structure):
 
 
 @_words()
-class Cell(ctypes.Structure):
+class PipeCell(ctypes.Structure):
     """Announces one fragment of a message. A short one follows in the same cache line."""
 
     stamp: int

@@ -13,46 +13,49 @@ from ....transport.transfers import (
     SEND,
 )
 from ..mail_records import MessageKit, NativeBox
-from . import objects
 from .language import compiled, entry, external, view_as
 from .machine import load, nanoseconds, store
+from .message_arguments import (
+    ASYNC,
+    DEST,
+    NO_PEER,
+    SOURCE,
+    TAG,
+    UNFIT,
+    X,
+    missed,
+    new_call,
+    prepare_receive,
+    prepare_send,
+    read_integer,
+    read_rank,
+)
 from .message_engine import (
     allocate_object,
     as_kit,
-    bytes_start,
     code_of,
     engine,
-    new_transfer,
-    pack_layout,
 )
-from .objects import dtype_of, field, get, ndim_of, pending_error, shape_of
+from .objects import field
 from .pipes import as_transfer
 from .python_api import (
     as_host,
     call,
     call_with,
-    clear_error,
     data_of,
     decref,
     from_integer,
     give,
-    is_contiguous,
-    is_writeable,
     to_integer,
-    type_of,
 )
 from .waiting import as_frame, hold_gil, new_frame, pause_briefly
 
-_X, _DEST, _SOURCE, _TAG, _OUT, _LIKE, _ASYNC = range(7)
-_NOBODY, _UNFIT = -1, -2
 _LONGEST_TURN_NANOSECONDS = 10_000_000
 _MOVES_BETWEEN_CLOCKS = 16
 
 _advance, _post, _withdraw = engine.advance, engine.post, engine.withdraw
 _survey, _clear = engine.survey, engine.clear
 _as_box = view_as(NativeBox)
-_error_is = external("PyErr_ExceptionMatches", 1)
-_bytes_length = external("PyBytes_Size", 1)
 _set_attribute = external("PyObject_SetAttr", 3)
 _assign = external("PyObject_SetItem", 3)
 _is_true = external("PyObject_IsTrue", 1)
@@ -62,135 +65,8 @@ _call_with_tuple = external("PyObject_Call", 3)
 
 
 @compiled
-def _integer(value: int) -> int:
-    """An integer of any type that is ANY or not negative, or else _UNFIT."""
-    number = to_integer(value)
-    if number == -1:
-        clear_error()
-    return number if number >= 0 or number == ANY else _UNFIT
-
-
-@compiled
-def _rank(box: NativeBox, value: int) -> int:
-    if value == as_kit(box.kit).none:
-        return _NOBODY
-    rank = _integer(value)
-    return rank if rank < box.size else _UNFIT
-
-
-@compiled
 def _is_open(box: NativeBox) -> bool:
     return box.is_shut == 0 and load(box.state, ABANDONED) == 0
-
-
-@compiled
-def _describe(kit: MessageKit, handle: int, array: int) -> bool:
-    """Fill in the layout and size, if `array` is an ndarray whose layout fits the word."""
-    if array == 0 or type_of(array) != kit.ndarray:
-        return False
-    found = get(kit.codes, dtype_of(array))
-    if found == 0:
-        return False
-    transfer, code, axes = as_transfer(handle), to_integer(found), ndim_of(array)
-    transfer.layout = pack_layout(code, axes, shape_of(array))
-    transfer.nbytes = load(kit.itemsizes, code)
-    for axis in range(axes):
-        transfer.nbytes *= load(shape_of(array), axis)
-    return transfer.layout != 0
-
-
-@compiled
-def _new_call(box: NativeBox, kind: int, peer: int, tag: int, layout: int) -> int:
-    handle = new_transfer(box)
-    if handle != 0:
-        transfer = as_transfer(handle)
-        transfer.kind, transfer.peer, transfer.tag, transfer.layout = kind, peer, tag, layout
-    return handle
-
-
-@compiled
-def _miss(kit: MessageKit) -> int:
-    """Python will meet any error again and explain it, but not Ctrl-C."""
-    if pending_error() != 0:
-        if not _error_is(kit.exception) & 1:
-            return 0
-        clear_error()
-    return give(kit.miss)
-
-
-@compiled
-def _adapter(kit: MessageKit, value: int) -> int:
-    """The `arrays.Adapter` for anything but an ndarray, or 0."""
-    return 0 if type_of(value) == kit.ndarray else get(kit.adapters, type_of(value))
-
-
-@compiled
-def _viewed(adapter: int, value: int) -> int:
-    return give(value) if adapter == 0 else call_with(field(adapter, objects.VIEW), value)
-
-
-@compiled
-def _prepare_send(kit: MessageKit, handle: int, x: int) -> bool:
-    send = as_transfer(handle)
-    if send.layout == PICKLE:
-        send.data, send.nbytes, send.address = give(x), _bytes_length(x), bytes_start(x)
-        return True
-    adapter = _adapter(kit, x)
-    send.data = array = _viewed(adapter, x)
-    if not _describe(kit, handle, array):
-        return False
-    if adapter != 0:
-        send.layout |= to_integer(field(adapter, objects.FORM))
-    if not is_contiguous(array):
-        send.data = call_with(kit.copy, array)
-        decref(array)
-        if send.data == 0:
-            return False
-    send.address = data_of(send.data)
-    return True
-
-
-@compiled
-def _prepare_new(kit: MessageKit, handle: int, model: int) -> bool:
-    """Have a new result made like `model`."""
-    adapter = _adapter(kit, model)
-    if adapter == 0:
-        return model == kit.none or type_of(model) == kit.ndarray
-    if field(adapter, objects.WRAP) == kit.none:
-        return True
-    as_transfer(handle).wrap = give(field(adapter, objects.WRAP))
-    on_host = _viewed(adapter, model)
-    decref(on_host)
-    return on_host != 0
-
-
-@compiled
-def _prepare_out(kit: MessageKit, handle: int, out: int, sent: int) -> bool:
-    receive, adapter = as_transfer(handle), _adapter(kit, out)
-    receive.result = give(out)
-    receive.out = array = _viewed(adapter, out)
-    if not (_describe(kit, handle, array) and is_writeable(array)):
-        return False
-    if adapter != 0:
-        will_write = field(adapter, objects.WILL_WRITE)
-        noted = 0 if will_write == kit.none else call_with(will_write, out)
-        decref(noted)
-        if noted == 0:
-            return False
-    receive.address, receive.placed = data_of(array), is_contiguous(array)
-    if sent != 0:
-        send = as_transfer(sent)
-        if -receive.nbytes < receive.address - send.address < send.nbytes:
-            receive.placed = 0
-    return True
-
-
-@compiled
-def _prepare_receive(kit: MessageKit, handle: int, arguments: int, sent: int) -> bool:
-    out, like = load(arguments, _OUT), load(arguments, _LIKE)
-    if out != kit.none:
-        return like == kit.none and _prepare_out(kit, handle, out, sent)
-    return _prepare_new(kit, handle, load(arguments, _X) if sent and like == kit.none else like)
 
 
 @compiled
@@ -323,25 +199,25 @@ def _run(box: NativeBox, handle: int, is_async: bool) -> int:
 @compiled
 def _exchange(box: NativeBox, arguments: int, layout: int) -> int:
     kit = as_kit(box.kit)
-    dest, source = _rank(box, load(arguments, _DEST)), _rank(box, load(arguments, _SOURCE))
-    tag, is_async = _integer(load(arguments, _TAG)), _is_true(load(arguments, _ASYNC)) & 3
+    dest, source = read_rank(box, load(arguments, DEST)), read_rank(box, load(arguments, SOURCE))
+    tag, is_async = read_integer(load(arguments, TAG)), _is_true(load(arguments, ASYNC)) & 3
     if is_async > 1:
         return 0
-    if dest < _NOBODY or source == _UNFIT or tag == _UNFIT or (dest != _NOBODY and tag == ANY):
+    if dest < NO_PEER or source == UNFIT or tag == UNFIT or (dest != NO_PEER and tag == ANY):
         return give(kit.miss)
     send = receive = 0
     is_fit = True
-    if dest != _NOBODY:
-        send = _new_call(box, SEND, dest, tag, layout)
-        is_fit = send != 0 and _prepare_send(kit, send, load(arguments, _X))
-    if source != _NOBODY and is_fit:
-        receive = _new_call(box, RECEIVE, source, tag, layout)
-        is_fit = receive != 0 and _prepare_receive(kit, receive, arguments, send)
+    if dest != NO_PEER:
+        send = new_call(box, SEND, dest, tag, layout)
+        is_fit = send != 0 and prepare_send(kit, send, load(arguments, X))
+    if source != NO_PEER and is_fit:
+        receive = new_call(box, RECEIVE, source, tag, layout)
+        is_fit = receive != 0 and prepare_receive(kit, receive, arguments, send)
     if receive != 0:
         as_transfer(receive).sibling = send
     handle = receive if receive != 0 else send
     if not (is_fit and _is_open(box)):
-        result = _miss(kit)
+        result = missed(kit)
     elif handle == 0:
         result = give(kit.miss if is_async else kit.none)
     else:
@@ -404,12 +280,12 @@ def probe(self: int, arguments: int, count: int) -> int:
     """(source, tag, block) -> a Status, None, or MISS."""
     box = _as_box(data_of(self))
     kit = as_kit(box.kit)
-    source, tag = _rank(box, load(arguments, 0)), _integer(load(arguments, 1))
+    source, tag = read_rank(box, load(arguments, 0)), read_integer(load(arguments, 1))
     blocks = _is_true(load(arguments, 2)) & 3
     if blocks > 1:
         return 0
-    is_fit = (source >= 0 or source == ANY) and tag != _UNFIT and _is_open(box)
-    handle = _new_call(box, PROBE, source, tag, ANYTHING) if is_fit else 0
+    is_fit = (source >= 0 or source == ANY) and tag != UNFIT and _is_open(box)
+    handle = new_call(box, PROBE, source, tag, ANYTHING) if is_fit else 0
     if handle == 0:
         return give(kit.miss)
     transfer = as_transfer(handle)

@@ -10,10 +10,10 @@ import ctypes
 from ..mail_records import (
     CELL_PAYLOAD,
     SPARES,
-    Cell,
     NativeBox,
     NativePeer,
     NativeTransfer,
+    PipeCell,
     PipeState,
 )
 from ..records import HEADER_BYTES, LINE, WORD
@@ -33,14 +33,14 @@ from .machine import (
 from .python_api import as_host
 from .waiting import KEEP_GIL_BYTES, as_frame, hold_gil, new_frame, release_gil
 
-_STATE_BYTES, _CELL_BYTES = ctypes.sizeof(PipeState), ctypes.sizeof(Cell)
+_STATE_BYTES, _CELL_BYTES = ctypes.sizeof(PipeState), ctypes.sizeof(PipeCell)
 _SPARE_BITS = SPARES.bit_length()
 _MOST_FRAGMENTS = 256
 """In one turn, so that other peers and signals are served."""
 _SPINS = 256
 
 as_transfer, as_peer = view_as(NativeTransfer), view_as(NativePeer)
-_as_state, _as_cell = view_as(PipeState), view_as(Cell)
+_as_state, _as_cell = view_as(PipeState), view_as(PipeCell)
 
 
 @compiled
