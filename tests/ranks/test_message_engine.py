@@ -312,7 +312,8 @@ def test_a_signal_handler_may_send_on_a_ring_of_its_own(comm, ring):
         if not is_busy and len(sent) < 150:
             is_busy.append(True)
             ring.send(np.array([len(sent), ring.rank]), after)
-            sent.append(is_busy.pop())
+            sent.append(True)
+            is_busy.clear()
 
     previous = signal.signal(signal.SIGALRM, beat)
     try:
