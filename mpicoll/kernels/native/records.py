@@ -60,7 +60,7 @@ class Host(ctypes.Structure):
     spins: int
     """0 if the ranks outnumber the cores, so that a wait must yield its own at once."""
     state: int
-    """The ring's words, see rings.state."""
+    """The ring's words, see transport.state."""
     deserter: int
     """A shared word: one more than the rank that last abandoned a call."""
     bell: int
@@ -93,12 +93,10 @@ class Host(ctypes.Structure):
     can_pull: int
     regions: int
     """A word with the address of the process's table of `comm.empty` memory."""
-    ring_size: int
     ndarray: int
     none: int
     miss: int
     ellipsis: int
-    integer: int
     list: int
     tuple: int
     copy: int

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,17 +16,11 @@ from ...transport.waiting import Wait
 from . import geometry as layout
 from . import library, mapping, regions
 from .geometry import MOST_RANKS, lay_out
-from .records import (
-    LINE,
-    TILE_BYTES,
-    WORD,
-    Frame,
-    Host,
-    words_of,
-)
+from .records import LINE, TILE_BYTES, WORD, Frame, Host, words_of
 from .schedules import Announcement
 
 _SPINS = 256
+_REGIONS = regions.current.ctypes.data
 _NOTICE_SECONDS = 0.5
 """How long a rank that has abandoned a call gets to say why."""
 
@@ -47,7 +42,7 @@ class Segment:
         self.geometry = geometry = lay_out(size, chunk)
         self._mapping = mapping.share(group, geometry.rank_bytes, is_sparse=True)
         base = self._mapping.address
-        self.host = host = Host(rank=rank, size=size, step=1, can_pull=1, ring_size=ring.size)
+        self.host = host = Host(rank=rank, size=size, step=1, can_pull=1)
         host.spins = 0 if ring.family.crowded else _SPINS
         host.deserter, host.bell = base + layout.DESERTER, base + layout.BELL
         host.headers, host.progress = base + layout.HEADERS, base + layout.PROGRESS
@@ -56,13 +51,7 @@ class Segment:
         host.slots, host.slot_bytes = geometry.slots, geometry.slot_bytes
         host.lanes, host.lane_stride = base + geometry.lanes, geometry.lane_stride
         host.rank_bytes = geometry.rank_bytes
-        self._kept: list[object] = []
         self._describe_process()
-        tree = meeting_tree(size, ring.settings.radix, ring.family.crowded)
-        if tree.radix:
-            children = np.array(tree.children(rank), np.int64)
-            host.radix, host.parent = tree.radix, tree.parent(rank) or 0
-            host.children, host.child_count = self._keep(children), len(children)
         ring.doorbell = self
 
     def bind(self, name: str) -> Any:
@@ -97,25 +86,29 @@ class Segment:
 
     def _describe_process(self) -> None:
         group, host, ring = self.group, self.host, self.group.ring
+        tree = meeting_tree(group.size, ring.settings.radix, ring.family.crowded)
+        children = tree.children(group.rank) if tree.radix else []
+        host.radix, host.child_count = tree.radix, len(children)
+        host.parent = (tree.radix and tree.parent(group.rank)) or 0
+        pids = [ring.family.processes[ring.members[rank].rank].pid for rank in group.ranks]
+        tables = array("q", [*pids, *children])
+        host.pids = tables.buffer_info()[0]
+        host.children = host.pids + len(pids) * WORD
         depth = group.size.bit_length() + 1
-        processes = [ring.family.processes[ring.members[rank].rank] for rank in group.ranks]
-        host.pids = self._keep(np.array([process.pid for process in processes], np.int64))
-        host.sources = self._keep(np.empty(group.size, np.int64))
-        host.stack = self._keep(np.empty(depth, np.int64))
-        host.tiles = self._keep(np.empty(depth * 2 * TILE_BYTES + LINE, np.uint8)) + LINE & -LINE
-        host.own_announcement = self._keep(words_of(Announcement()))
-        host.state = ring.state.buffer_info()[0]
-        host.regions = regions.current.ctypes.data
+        tile_bytes = depth * 2 * TILE_BYTES
+        words = group.size + depth + len(Announcement._fields_)
+        scratch = np.empty(LINE + tile_bytes + words * WORD, np.uint8)
+        host.tiles = scratch.ctypes.data + LINE & -LINE
+        host.sources = host.tiles + tile_bytes
+        host.stack = host.sources + group.size * WORD
+        host.own_announcement = host.stack + depth * WORD
+        host.state, host.regions = ring.state.buffer_info()[0], _REGIONS
         host.none, host.ellipsis, host.miss = map(id, (None, ..., MISS))
-        host.integer, host.list, host.tuple = map(id, (int, list, tuple))
+        host.list, host.tuple = id(list), id(tuple)
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)
-        self._kept.append(begin_wait := self._begin_wait)
-        self._kept.append(fail := ring.fail)
+        begin_wait, fail = self._begin_wait, ring.fail
         host.begin_wait, host.fail = id(begin_wait), id(fail)
-
-    def _keep(self, array: np.ndarray) -> int:
-        self._kept.append(array)
-        return int(array.ctypes.data)
+        self._kept = [tables, scratch, begin_wait, fail]
 
     def _missing(self) -> Sequence[int]:
         step, ranks = self.host.step, self.group.ranks

@@ -99,6 +99,7 @@ def a_signal_handler_closes_the_ring_whose_call_it_interrupts(comm):
                 assert np.array_equal(call(ring), 3 * SMALL)
 
 
+@scenario
 def a_signal_handler_sends_on_a_ring_of_its_own(comm):
     after, before, sent = (comm.rank + 1) % 3, (comm.rank - 1) % 3, []
 
@@ -118,6 +119,7 @@ def a_signal_handler_sends_on_a_ring_of_its_own(comm):
         own.barrier()
 
 
+@scenario
 def ctrl_c_anywhere_in_a_waits_poll_spares_an_idle_ring(comm):
     def poll_and_interrupt(events):
         """Python looks for signals at the start of a function, and after a call of C."""
