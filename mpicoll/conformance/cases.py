@@ -1,14 +1,16 @@
 """A case: one way of making one call, and the seeded inputs that go with it."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from ..collectives import ALLREDUCE, ALLTOALLV, COLLECTIVES, Collective, Shape
-from ..dtypes import REDUCIBLE, DType, ReductionName
+from ..dtypes import COMPLEXES, FLOATS, REDUCIBLE, REDUCTIONS, DType, ReductionName
 from ..reductions import identity
 from . import inputs, oracle
 
@@ -16,6 +18,11 @@ MANY = "allreduce_many"
 MESSAGES = ("send", "sendrecv")
 """Each rank sends to the next and receives from the one before; "send" stands for recv too."""
 CALLS = (*COLLECTIVES, MANY, *MESSAGES)
+LOCATIONS, EXACT_SUMS = ("minloc", "maxloc"), ("exact_sum", "exact_dot")
+COMPOSITE_DTYPES = dict.fromkeys(LOCATIONS, REDUCTIONS["min"])
+COMPOSITE_DTYPES |= dict.fromkeys(EXACT_SUMS, (*FLOATS, *COMPLEXES))
+"""The calls that mpicoll builds from allreduces, with the dtypes that they take."""
+ALL_CALLS = (*CALLS, *COMPOSITE_DTYPES)
 
 DTYPES: dict[str, DType] = {
     **{str(dtype): dtype for dtype in REDUCIBLE},
@@ -25,6 +32,7 @@ DTYPES: dict[str, DType] = {
 }
 
 _MESSAGE = Collective("message", None, float)
+_FEW = 8
 _ROUNDS = {"once": 1, "repeated": 5, "async": 3}
 
 
@@ -38,6 +46,8 @@ class Case:
     shape: Shape = (67,)
     """Of one rank's block. An input that is split has a block for each rank along `axis`."""
     axis: int = 0
+    concat_axis: int | None = None
+    """Of an alltoall that splits along `axis` and joins along another."""
     root: int = 0
     """Modulo the rank count."""
     layout: str = "contiguous"
@@ -90,10 +100,18 @@ class Setting:
     def rows(self, source: int, dest: int) -> int:
         """The length along the axis of the block that `source` has for `dest`."""
         length = self.case.shape[self.case.axis] if self.case.shape else 1
-        if not self.collective.uneven:
-            return length
-        place = 3 * source * (not self.collective.reduces) + (dest if self.collective.splits else 0)
-        return length * ((self._seed + place) % 4) // 2
+        alike = self.collective.reduces or self.case.concat_axis is not None
+        return self._varied(length, 3 * source * (not alike) + dest * self.collective.splits)
+
+    def _varied(self, length: int, place: int) -> int:
+        return length * ((self._seed + place) % 4) // 2 if self.collective.uneven else length
+
+    def _from_sources(self, shape: Shape, sources: Iterable[int]) -> Shape:
+        """`shape`, with the length that the blocks of `sources` have along `concat_axis`."""
+        lengths, axis = list(shape), self.case.concat_axis
+        if axis is not None:
+            lengths[axis] = sum(self._varied(shape[axis], 3 * source + 1) for source in sources)
+        return tuple(lengths)
 
     def counts(self, rank: int) -> list[int] | None:
         """The `counts` argument of `rank`."""
@@ -109,7 +127,8 @@ class Setting:
         if not (self.case.shape or self.collective.splits):
             return ()
         dests = range(self.size if self.collective.splits else 1)
-        return self.with_rows(sum(self.rows(rank, dest) for dest in dests))
+        shape = self.with_rows(sum(self.rows(rank, dest) for dest in dests))
+        return self._from_sources(shape, [rank])
 
     def result_shape(self, rank: int) -> Shape | None:
         """The shape of the result of `rank`, if it gets one."""
@@ -118,7 +137,9 @@ class Setting:
         ):
             return None
         if not (self.collective.splits or self.collective.joins):
-            return self.case.shape
+            return () if self.case.call in EXACT_SUMS else self.case.shape
+        if self.case.concat_axis is not None:
+            return self._from_sources(self.with_rows(self.rows(0, rank)), range(self.size))
         sources = range(self.size) if self.collective.joins else [self.root]
         return self.with_rows(sum(self.rows(source, rank) for source in sources))
 
@@ -133,17 +154,31 @@ class Setting:
         shape = self.input_shape(rank)
         if shape is None or self.case.call == "barrier":
             return None
-        return inputs.values(shape, self.dtype, rank, self._seed + round)
+        # Among many edge values there is always a NaN, which would be the whole of an exact sum.
+        edges = self.case.call not in EXACT_SUMS or prod(shape) < _FEW
+        return inputs.values(shape, self.dtype, rank, self._seed + round, edges=edges)
+
+    def serial_indices(self, round: int) -> np.ndarray:
+        """The second result of minloc or maxloc."""
+        everyone = [self.values(each, round) for each in range(self.size)]
+        return oracle.extreme_ranks(everyone, self.case.call[:3])
 
     def serial_result(self, rank: int, round: int) -> Any:
         """What `rank` must get, by the serial oracle."""
         if self.case.call in MESSAGES:
             return self.values((rank - 1) % self.size, round)
         everyone = [self.values(each, round) for each in range(self.size)]
+        if self.case.call in LOCATIONS:
+            return oracle.reduced(everyone, self.case.call[:3])
+        if self.case.call in EXACT_SUMS:
+            terms = np.concatenate([each.reshape(-1) for each in everyone])
+            is_dot = self.case.call == "exact_dot"
+            return oracle.exact_sum(oracle.reduced([terms] * (1 + is_dot), "prod"))
         counts: Any = self.counts(self.root)
         if self.collective is ALLTOALLV:
             counts = [self.counts(each) for each in range(self.size)]
         name, case = self.collective.name, self.case
-        return oracle.results(
-            name, everyone, op=case.op, root=self.root, axis=case.axis, counts=counts
-        )[rank]
+        axes: Any = {"axis": case.axis, "concat_axis": case.concat_axis}
+        return oracle.results(name, everyone, op=case.op, root=self.root, counts=counts, **axes)[
+            rank
+        ]

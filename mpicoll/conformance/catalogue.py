@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from ..dtypes import REDUCTIONS
-from .cases import CALLS, DTYPES, MANY, Case
+from .cases import CALLS, COMPOSITE_DTYPES, DTYPES, LOCATIONS, MANY, Case
 from .layouts import LAYOUTS
 from .spellings import canonical_pattern
 
@@ -20,6 +20,8 @@ _SHARED = ("shared", "shared-x", "shared-out", "shared-on-even-ranks")
 _ROOTS = (0, 1, -1)
 _SHAPES = ((), (0,), (3, 0), (0, 3), (1,), (7,), (3, 5), (2, 3, 4), (4099,))
 _AROUND_SMALL_CHUNKS = (63, 64, 65, 333)
+_TRANSPOSITIONS: list[dict[str, Any]] = [{"out": "new"}, {"chunks": "small"}, {"layout": "mixed"}]
+_TRANSPOSITIONS += [{"mode": "async"}, {"shape": (41, 43, 47)}]
 _EVERY_EDGE = 531
 """A length at which each pair of edge values is likely to meet."""
 
@@ -30,6 +32,7 @@ Change = dict[str, Any]
 def catalogue(full: bool = False) -> tuple[Case, ...]:
     """The default cases, or with `full` those and many more."""
     cases = [case for call in CALLS for case in _default(Case(call))]
+    cases += [case for call in COMPOSITE_DTYPES for case in _composite(Case(call))]
     if full:
         cases += [case for call in CALLS for case in _wider(Case(call))]
     return tuple({case.id: case for case in cases if _makes_sense(case)}.values())
@@ -89,6 +92,17 @@ def _default(base: Case) -> Iterator[Case]:
     yield _of_bytes(replace(base, mode="async"), 200 << 10)
 
 
+def _composite(base: Case) -> Iterator[Case]:
+    """Few, since only the built-in host backends take part in them."""
+    for dtype, length in product(COMPOSITE_DTYPES[base.call], (3, _EVERY_EDGE)):
+        yield replace(base, dtype=str(dtype), shape=(length,))
+    yield from (replace(base, shape=shape) for shape in _SHAPES)
+    yield from (replace(base, shape=(5, 6), layout=layout) for layout in LAYOUTS)
+    yield from (replace(base, mode=mode, out=out) for mode, out in product(_MODES, _OUTS[:2]))
+    yield from (replace(base, ring=ring) for ring in _RINGS)
+    yield replace(base, chunks="small", out="in-place" if base.call in LOCATIONS else "new")
+
+
 def _wider(base: Case) -> Iterator[Case]:
     kinds = _kinds(base)
     for dtype in dict.fromkeys(kind["dtype"] for kind in kinds):
@@ -102,7 +116,8 @@ def _wider(base: Case) -> Iterator[Case]:
     for layout, out, mode, ring in product((*LAYOUTS, "mixed"), _OUTS, _MODES, _RINGS):
         case = replace(base, shape=(9, 11), layout=layout, out=out, mode=mode, ring=ring)
         roots = _ROOTS if base.collective.rooted else [0]
-        axes = (0, 1) if base.collective.takes_axis else [0]
+        # The uneven calls get their other axes from `_changes`. Here they would rename cases.
+        axes = (0, 1) if base.collective.takes_axis and not base.collective.uneven else [0]
         rest = [
             {**kind, "root": root, "axis": axis, "chunks": chunks}
             for kind, root, axis, chunks in product(
@@ -131,6 +146,11 @@ def _changes(base: Case) -> Iterator[Change]:
     if base.collective.takes_axis:
         yield from ({"shape": (3, 5, 7), "axis": axis} for axis in (1, -1))
         yield {"shape": (3, 5, 7), "axis": 1, "chunks": "small", "out": "in-place"}
+    if base.collective.splits and base.collective.joins:
+        for axis, other in (1, None), (1, 0), (0, 1), (-1, 1):
+            yield {"shape": (3, 5, 7), "axis": axis, "concat_axis": other}
+        across = {"shape": (9, 11, 13), "axis": 1, "concat_axis": 0}
+        yield from (across | change for change in _TRANSPOSITIONS)
 
 
 def _kinds(base: Case) -> list[Change]:

@@ -13,7 +13,7 @@ from ..arrays.memory import Memory
 from ..communicator import Communicator
 from ..kernels.device.memory import DeviceMemory
 from . import tolerance
-from .cases import MANY, MESSAGES, Setting
+from .cases import LOCATIONS, MANY, MESSAGES, Setting
 from .compare import Fault, difference, plain
 from .trial import Observation, perform, start_call
 
@@ -87,7 +87,8 @@ class Judge:
         x = setting.values(reference.rank, round)
         if setting.case.call == MANY:
             return reference.allreduce(x, setting.case.op)
-        return start_call(setting, reference, x, None, None)()
+        result = start_call(setting, reference, x, None, None)()
+        return result[0] if setting.case.call in LOCATIONS else result
 
     def _operands(self, round: int) -> list[np.ndarray]:
         setting = self._setting

@@ -4,8 +4,10 @@ It shares no code with any backend, so that it can judge the reference too.
 """
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ..collectives import COLLECTIVES, Everyone
@@ -68,6 +70,29 @@ def reduced(inputs: Sequence[Any], op: str = "sum") -> np.ndarray:
                 parts /= len(inputs)
             parts[np.isnan(parts)] = np.nan
         return total.astype(first.dtype).reshape(first.shape)
+
+
+def extreme_ranks(inputs: Sequence[Any], op: str) -> np.ndarray:
+    """For each element, the first rank that has a NaN, or else the "min" or "max"."""
+    stacked = np.stack([_widened(_plain(x)) for x in inputs])
+    return np.asarray(stacked.argmin(0) if op == "min" else stacked.argmax(0), np.int64)
+
+
+def exact_sum(terms: np.ndarray) -> np.ndarray:
+    """The sum of `terms` as fractions, rounded once to their dtype."""
+    if terms.dtype.kind == "c":
+        parts = np.stack([exact_sum(terms.real), exact_sum(terms.imag)])
+        return parts.view(terms.dtype).reshape(())
+    with np.errstate(all="ignore"):
+        values, info = terms.astype(float).reshape(-1), ml_dtypes.finfo(terms.dtype)
+        if special := values[~np.isfinite(values)].sum():
+            return np.array(np.nan if np.isnan(special) else special).astype(terms.dtype)
+    total = sum(map(Fraction, values.tolist()))
+    exponent = int(abs(total) * 2**1074).bit_length() - 1075
+    unit = Fraction(2) ** (max(exponent, info.minexp) - info.nmant)
+    rounded = round(total / unit) * unit
+    too_large = np.inf if total > 0 else -np.inf
+    return np.array(float(rounded) if abs(rounded) <= float(info.max) else too_large, terms.dtype)
 
 
 def _plain(x: Any) -> np.ndarray:

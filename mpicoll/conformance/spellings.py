@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from ..dtypes import REDUCTIONS
-from .cases import CALLS, DTYPES
+from .cases import ALL_CALLS, DTYPES
 
 SHORT_DTYPES = {name: re.sub(r"(?<=.)\D+(?=\d)", "", name) for name in DTYPES}
 SHORT_DTYPES |= {"bfloat16": "bf16", "datetime64": "time", "record": "rec"}
@@ -34,7 +34,7 @@ def resolve(word: str, names: Iterable[str]) -> str | None:
 def canonical_pattern(pattern: str) -> str:
     """A pattern of case ids, with its calls, dtypes and reductions spelt as ids spell them."""
     words = pattern.strip().lower().split("/")
-    return "/".join(resolve(word, [*CALLS, *DTYPES, *REDUCTIONS]) or word for word in words)
+    return "/".join(resolve(word, [*ALL_CALLS, *DTYPES, *REDUCTIONS]) or word for word in words)
 
 
 def _bare(word: str) -> str:

@@ -17,7 +17,7 @@ from ..errors import CollectiveTimeoutError, MpicollError, PeerError, Unavailabl
 from ..kernels import registry
 from ..runtime import launch
 from . import known, rings
-from .cases import DTYPES, Case, Setting
+from .cases import COMPOSITE_DTYPES, DTYPES, Case, Setting
 from .compare import Fault
 from .judge import Judge
 from .outputs import Outputs
@@ -106,8 +106,10 @@ class Suite:
         return chosen
 
     def applies(self, case: Case) -> bool:
-        """Whether `case` makes sense here: only host arrays are shared or read-only."""
+        """Whether `case` makes sense here: only host arrays are shared or read-only, and composite
+        calls reduce on the host."""
         host_only = case.memory != "private" or case.layout == "read-only"
+        host_only |= case.call in COMPOSITE_DTYPES
         return self.report.device == CPU or not host_only
 
     def run(self, case: Case) -> Result:
@@ -169,12 +171,14 @@ class Suite:
             buffer = memory.from_host(np.zeros(dtype.itemsize, np.uint8))
             # With the case's shape, as the path may depend on the size.
             sample = memory.view(buffer, case.shape, dtype, 0, (0,) * len(case.shape))
-            choice = ring.explain(case.call, sample, op=case.op)
+            # The steps of a composite call go where messages go.
+            call = "send" if case.call in COMPOSITE_DTYPES else case.call
+            choice = ring.explain(call, sample, op=case.op)
         except UnavailableError as error:
             reason = str(error).removesuffix(" (and fallback=False)")
             return None, reason.partition(": ")[2] if " cannot run " in reason else reason
         if self.report.device == CPU and choice.backend != self.report.backend:
-            return None, "mpicoll itself carries the messages of a host plug-in"
+            return None, "mpicoll itself carries the messages and composite calls of a host plug-in"
         return choice.path, choice.reason
 
     def _judge(self, judge: Judge, case: Case) -> list[Fault]:

@@ -4,7 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from .cases import CALLS, DTYPES
+from .cases import ALL_CALLS, DTYPES
 from .results import Report, Result
 from .spellings import SHORT_DTYPES
 
@@ -98,7 +98,7 @@ def _matrix(report: Report) -> str:
             cells.setdefault((result.case.call, result.case.dtype), set()).add(str(how))
     if not cells:
         return ""
-    calls = [call for call in CALLS if any(call == each for each, _ in cells)]
+    calls = [call for call in ALL_CALLS if any(call == each for each, _ in cells)]
     dtypes = [dtype for dtype in DTYPES if any(dtype == each for _, each in cells)]
     rows = [["", *map(SHORT_DTYPES.__getitem__, dtypes)]]
     for call in calls:

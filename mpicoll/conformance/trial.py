@@ -14,7 +14,7 @@ from ..collectives import ALLTOALLV, BROADCAST, Shape
 from ..communicator import Communicator
 from ..dtypes import DType
 from . import compare
-from .cases import MANY, Setting
+from .cases import COMPOSITE_DTYPES, LOCATIONS, MANY, Setting
 from .compare import Fault
 from .layouts import LAYOUTS, Area
 
@@ -69,6 +69,12 @@ class Trial:
     def finish(self) -> Observation:
         """Wait as the caller would, and no longer: what is written later is missed."""
         returned = self._wait()
+        faults = []
+        if self._setting.case.call in LOCATIONS:
+            returned, indices = returned
+            expected = self._setting.serial_indices(self._round)
+            fault = compare.difference(indices, expected, how="of the indices are wrong")
+            faults += [fault] if fault else []
         many = self._setting.case.call == MANY
         pieces = returned if many else [returned]
         result = None
@@ -79,7 +85,7 @@ class Trial:
             area: self._fetch(buffer).view(area.storage.dtype)
             for area, buffer in reversed(self._buffers.items())
         }
-        faults = [fault for area in after for fault in self._damage(area, after[area])]
+        faults += [fault for area in after for fault in self._damage(area, after[area])]
         if self._memory is not HOST and any(isinstance(piece, np.ndarray) for piece in pieces):
             faults.append(Fault("the result is a NumPy array, and not on the device"))
         if self._out is not None:
@@ -202,8 +208,19 @@ def start_call(
         works.append(comm.recv(before, out=out, like=like, async_op=later))
     elif case.call == "sendrecv":
         works = [comm.sendrecv(x, after, before, out=out, async_op=later)]
+    elif case.call in COMPOSITE_DTYPES:
+        if case.call in LOCATIONS and out is not None:
+            out = out, np.empty(out.shape, np.int64)
+        factors = [x] * (1 + (case.call == "exact_dot"))
+        works = [getattr(comm, case.call)(*factors, out=out, async_op=later)]
     else:
+        transposes = collective.splits and collective.joins
         optional = {
+            "split_axis": (case.axis, transposes),
+            "concat_axis": (
+                case.axis if case.concat_axis is None else case.concat_axis,
+                transposes,
+            ),
             "op": (case.op, collective.reduces),
             "root": (setting.root, collective.rooted),
             "axis": (case.axis, collective.takes_axis),

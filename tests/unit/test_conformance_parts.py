@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mpicoll.conformance import known, oracle
-from mpicoll.conformance.cases import CALLS, Case
+from mpicoll.conformance.cases import ALL_CALLS, Case
 from mpicoll.conformance.catalogue import catalogue, select
 from mpicoll.conformance.inputs import values
 from mpicoll.conformance.layouts import LAYOUTS, laid_out
@@ -20,7 +20,7 @@ INF, NAN = float("inf"), float("nan")
 
 def test_the_default_cases_cover_each_call_dtype_and_reduction():
     cases = catalogue()
-    assert {case.call for case in cases} == set(CALLS)
+    assert {case.call for case in cases} == set(ALL_CALLS)
     for call in ("allreduce", "reduce", "reduce_scatter", "allreduce_many"):
         kinds = {(case.dtype, case.op) for case in cases if case.call == call}
         assert kinds == {(str(dtype), op) for op in REDUCTIONS for dtype in REDUCTIONS[op]}

@@ -15,7 +15,8 @@ import numpy as np
 from ...arrays.memory import HOST, Memory
 from ...collectives import ALLREDUCE, BARRIER, COLLECTIVES, Collective
 from ...conformance import inputs, oracle
-from ...dtypes import COMPLEXES, FLOATS, REDUCTIONS, DType
+from ...conformance.cases import COMPOSITE_DTYPES
+from ...dtypes import DType
 
 SENDRECV = Collective("sendrecv", None, lambda n: 1.0)
 """Each rank sends to the next, round the ring."""
@@ -24,8 +25,7 @@ ROUNDTRIP = Collective("roundtrip", None, lambda n: 2.0)
 MANY = Collective("allreduce_many", None, ALLREDUCE.bus_factor, reduces=True)
 LOCATING = {Collective(f"{op}loc", None, ALLREDUCE.bus_factor): op for op in ("min", "max")}
 EXACT_SUM, EXACT_DOT = (Collective(name, None, lambda n: 0) for name in ("exact_sum", "exact_dot"))
-COMPOSITES = {op: REDUCTIONS["min"] for op in LOCATING}
-COMPOSITES |= dict.fromkeys([EXACT_SUM, EXACT_DOT], (*FLOATS, *COMPLEXES))
+COMPOSITES = {op: COMPOSITE_DTYPES[op.name] for op in (*LOCATING, EXACT_SUM, EXACT_DOT)}
 """The calls of composites.py, with the dtypes that they take."""
 OPS = COLLECTIVES | {op.name: op for op in (MANY, *COMPOSITES, SENDRECV, ROUNDTRIP)}
 

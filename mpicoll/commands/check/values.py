@@ -11,7 +11,7 @@ from ...communicator import Communicator
 from ...conformance import inputs, oracle
 from ...dtypes import BFLOAT16
 from ..bench import calls
-from ..bench.workload import COMPOSITES, OPS, ROUNDTRIP, Problem
+from ..bench.workload import OPS, ROUNDTRIP, Problem
 
 SAME_BITS = "same bits"
 """The row for sums whose rounding depends on their order."""
@@ -40,8 +40,7 @@ def check_backend(world: Communicator, comm: Communicator, name: str) -> Iterato
         return Outcome(row, name, comm.explain(call, sample).path, ranks)
 
     for op in OPS.values():
-        # A composite call is made of allreduces.
-        call = {ROUNDTRIP: "send", **dict.fromkeys(COMPOSITES, ALLREDUCE.name)}.get(op, op.name)
+        call = "send" if op is ROUNDTRIP else op.name
         if op is BARRIER:
             yield outcome(op.name, call, _leaves_early(world, comm))
         else:

@@ -13,7 +13,7 @@ import click
 from click import option
 
 from ...conformance import catalogue
-from ...conformance.cases import CALLS, DTYPES, Case
+from ...conformance.cases import ALL_CALLS, DTYPES, Case
 from ...conformance.outputs import Outputs
 from ...conformance.results import DEFAULT_TIMEOUT, Options
 from ...conformance.suite import BadRequest, Suite
@@ -61,7 +61,7 @@ class SupervisedCommand(cli.RankCommand):
 @cli.rank_command("conformance", SupervisedCommand)
 @cli.backend_option
 @option("--full", is_flag=True, help="Run many more combinations, and larger arrays.")
-@list_option("--call", "calls", type=Names(CALLS), help="Only these calls.")
+@list_option("--call", "calls", type=Names(ALL_CALLS), help="Only these calls.")
 @list_option("-d", "--dtype", "--datatype", "dtypes", type=Names(DTYPES), help="Only these dtypes.")
 @list_option("-o", "--op", "ops", type=Names(REDUCTIONS), help="Only these reductions.")
 @list_option("--case", "patterns", type=Names(), metavar="IDS", help="Only these; * matches any.")
