@@ -184,6 +184,19 @@ ASYNCHRONOUS = [
         "work = mpi.Iallreduce(x, out)\nwhile not work.Test(): pass",
         (8,),
     ),
+    Pattern(
+        "a receive from any rank, its wait and its source",
+        "work = comm.recv(ANY, out=out, async_op=True); comm.send(x, after)\n"
+        "work.wait(); work.source",
+        "work = mpi.Irecv(out); mpi.Send(x, after)\nwork.Wait(status); status.source",
+        (8,),
+    ),
+    Pattern(
+        "recv_object and send_object, then their waits",
+        "work = comm.recv_object(before, async_op=True)\n"
+        "comm.send_object(text[:n], after, async_op=True).wait(); work.wait()",
+        "work = mpi.irecv(source=before); mpi.isend(text[:n], after).wait(); work.wait()",
+    ),
     Pattern("barrier and its wait", "comm.barrier(async_op=True).wait()", "mpi.Ibarrier().Wait()"),
 ]
 
@@ -195,6 +208,16 @@ MESSAGES = [
         "mpi.Send(x, after); mpi.Probe(status=status)\n"
         "mpi.Recv(empty(status.Get_count(FLOAT), f4), status.source, status.tag)",
         (8, K),
+    ),
+    Pattern(
+        "send, then polling with probe, then recv",
+        "comm.send(x, after)\nwhile comm.probe(block=False) is None: pass\n"
+        "comm.recv(before, out=out)",
+        "mpi.Send(x, after)\nwhile not mpi.Iprobe(): pass\nmpi.Recv(out, before)",
+        (8,),
+    ),
+    Pattern(
+        "probe that finds nothing", "comm.probe(tag=9999, block=False)", "mpi.Iprobe(tag=9999)"
     ),
     Pattern(
         "send, then recv from any rank with any tag",

@@ -87,7 +87,7 @@ def exact_sum(terms: np.ndarray) -> np.ndarray:
         values, info = terms.astype(float).reshape(-1), ml_dtypes.finfo(terms.dtype)
         if special := values[~np.isfinite(values)].sum():
             return np.array(np.nan if np.isnan(special) else special).astype(terms.dtype)
-    total = sum(map(Fraction, values.tolist()))
+    total = sum(map(Fraction, values.tolist()), Fraction())
     exponent = int(abs(total) * 2**1074).bit_length() - 1075
     unit = Fraction(2) ** (max(exponent, info.minexp) - info.nmant)
     rounded = round(total / unit) * unit

@@ -47,3 +47,18 @@ def test_every_pattern_runs():
     ratios = [float(row[3]) for row in rows if len(row) == 5 and row[3][0].isdigit()]
     assert len(ratios) > 60
     assert ["costs", ""] in rows
+
+
+@pytest.mark.slow
+def test_the_programs_are_timed_in_both_versions_and_under_run():
+    text = script("programs.py", "stencil,sample_sort", "--env", sys.prefix, "--quick")
+    sizes = ["stencil, small", "stencil, large", "sample sort, small", "sample sort, large"]
+    for table, version in zip(text.split("\n\n"), ["mpicoll", "mpicoll run"], strict=True):
+        heading, _, *rows = rows_of(table)
+        assert heading[0] == f"ms, {version} / mpi4py"
+        assert [row[0] for row in rows] == [*sizes, "geometric mean"]
+        for _, talk, _, total, _, _ in rows[:-1]:
+            pairs = zip(
+                *(cell.replace(",", "").split(" / ") for cell in (talk, total)), strict=True
+            )
+            assert all(0 < float(part) <= float(whole) for part, whole in pairs)
