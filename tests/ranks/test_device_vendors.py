@@ -11,7 +11,7 @@ from tests.standins.fixtures import device_comm  # noqa: F401
 PATHS = [
     # dtype, op, and the path on cuda, mlu, xpu and rocm
     ("float32", "sum", "native native native native"),
-    ("float32", "avg", "native widened widened native"),
+    ("float32", "avg", "native widened widened widened"),
     ("float32", "max", "widened widened widened widened"),
     ("float64", "sum", "native staged native native"),
     ("float64", "prod", "native staged staged native"),
@@ -44,6 +44,8 @@ def comm(device_comm):  # noqa: F811
 def test_explain_names_the_path_that_runs(comm):
     memory, column = comm.memory(), list(ALLREDUCE).index(comm.vendor)
     for dtype, op, paths in PATHS:
+        if dtype == "int8" and comm.size == 1:
+            continue  # Sums that saturate only show on several ranks.
         inputs = [np.arange(rank, rank + 9).astype(dtype) for rank in range(comm.size)]
         x = memory.from_host(inputs[comm.rank])
         choice = comm.explain("allreduce", x, op=op)

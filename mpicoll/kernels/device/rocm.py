@@ -47,6 +47,8 @@ class Rccl(NcclFamily):
         **NcclFamily.library_calls,
         "alltoall": "?ncclAllToAll(source, target, count, dtype, comm, stream)",
     }
+    # Without avg, whose rounding the trial at start-up could not tell from a fault.
+    reductions = {"sum": 0, "prod": 1, "max": 2, "min": 3}
     default_stream = 0
     capture_blocks_events = True
 
