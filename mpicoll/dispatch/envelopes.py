@@ -105,6 +105,8 @@ class Post:
         self.ring = ring
         self._told: set[tuple[int, int]] = set()
         self._descriptions: dict[int, Description] = {}
+        self.described: dict[dtypes.DType, tuple[int, int, dict[int, None]]] = {}
+        """For compiled calls, by dtype: a vector's layout, its item size, and who knows it."""
 
     def transfer(self, kind: int, peer: int, tag: int, layout: int) -> Transfer:
         transfer = self.ring.mailbox.core.new_transfer()
@@ -135,12 +137,27 @@ class Post:
             if len(self._told) >= _MOST_TOLD:
                 self._told.clear()
             self._told.add(key)
+        self._remember(dtype, layout, description)[peer] = None
         return layout
+
+    def _remember(
+        self, dtype: dtypes.DType, layout: int, description: Description | None
+    ) -> dict[int, None]:
+        if description is None or description[1:] != ((-1,), None) or dtypes.has_gaps(dtype):
+            return {}
+        if (found := self.described.get(dtype)) is None:
+            if len(self.described) >= _MOST_TOLD:
+                self.described.clear()
+            # The key is a copy, as the names of the caller's dtype can change.
+            found = self.described[dtypes.decode(description[0])] = layout, dtype.itemsize, {}
+        return found[2]
 
     def receiving_into(self, peer: int, tag: int, target: Operand, is_direct: bool) -> Transfer:
         """A receive of an array like `target`, into that if `is_direct` and its memory allows."""
         place = target.data
-        layout, _ = layout_for(dtypes.native(place.dtype), place.shape, ARRAY, target.unit)
+        dtype = dtypes.native(place.dtype)
+        layout, description = layout_for(dtype, place.shape, ARRAY, target.unit)
+        self._remember(dtype, layout, description)
         receive = self.transfer(RECEIVE, peer, tag, layout)
         receive.nbytes = place.nbytes
         if is_direct and place.flags.c_contiguous and place.dtype.isnative:

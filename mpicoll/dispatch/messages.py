@@ -246,9 +246,8 @@ class Messages:
         self.ring.check()
         if (core := self.core) is None:
             core = self.core = self.ring.mailbox.core
-            core.serve_calls(
-                Front(self, MessageWork, Status, arrays.adapters, self.resume, self.arm)
-            )
+            tables = arrays.adapters, self.post.described
+            core.serve_calls(Front(self, MessageWork, Status, *tables, self.resume, self.arm))
             self.try_arrays, self.try_pickles = core.exchange, core.exchange_pickles
             self.try_probe, self.try_wait = core.probe, core.plain_result
         return core

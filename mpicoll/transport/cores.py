@@ -32,6 +32,7 @@ class Front(NamedTuple):
     work_type: type
     status_type: type
     adapters: dict[type, Any]
+    described: dict[Any, Any]
     resume: Callable[[Transfer], Any]
     """Finishes a blocking call."""
     arm: Callable[[], None]

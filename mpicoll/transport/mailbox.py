@@ -72,8 +72,8 @@ class Mailbox:
                 self.ring.fail(error)
             raise
         if core.box.error == NO_MEMORY:
-            self.ring.fail(error := MemoryError("there is no memory for a message"))
-            self.ring.disable(MpicollError, str(error))
+            self.ring.fail(lack := MemoryError("there is no memory for a message"))
+            self.ring.disable(MpicollError, str(lack))
         elif core.box.error:
             raise self.ring.family.MPI.Exception(core.box.error)
         if restraint and core.box.refused:

@@ -183,6 +183,21 @@ def test_out_must_have_the_messages_unit(ring):
     assert ring.recv(before, out=np.zeros(2) * units.km)[1] == (before + 1) * units.km
 
 
+def test_vectors_of_dtypes_that_look_alike_stay_apart(ring):
+    swapped = [("f1", "i4"), ("f0", "f4")]
+    pairs = [("M8[s]", "M8[ms]"), (">M8[s]", "m8[s]"), ("U2", "S8"), ("i4,f4", swapped)]
+    for seed, (dtype, other) in enumerate([*pairs, *(pair[::-1] for pair in pairs)] * 2):
+        native, length = np.dtype(dtype).newbyteorder("="), seed % 5
+        for step in range(ring.size):
+            dest, source = (ring.rank + step) % ring.size, (ring.rank - step) % ring.size
+            x, want = (np.arange(length).astype("u8") + rank for rank in (ring.rank, source))
+            ring.send(x.view(native).astype(dtype), dest)
+            with pytest.raises(mpicoll.MismatchError, match="still there"):
+                ring.recv(source, out=np.empty(length, other))
+            found = ring.recv(source, out=np.empty(length, dtype))
+            assert_same(found.astype(native).view("u8"), want)
+
+
 def test_results_share_no_dtype(ring):
     after, before = neighbours(ring)
     for _ in range(4):

@@ -116,3 +116,16 @@ def test_empty_and_0d_arrays_have_chunks(comm, link):
             result = link.recv_part(num=num, id=num - 1, **attrs)
             assert_array_equal(result, link.theirs(shape, "float64"), strict=True)
     assert ops.partial_allgather(np.ones((0, 3)), comm.ring_id).shape == (0, 3)
+
+
+def test_ascends_sr_tag_pairs_a_send_with_its_receive(link):
+    first, second = link.mine((2, 3), "int32"), link.mine((4,), "float32")
+    link.send(first, tag="layer_0", srTag=5)
+    link.send([second, second], srTag=np.int64(6))
+    outs = link.recv(out=[np.zeros(4, "f4"), np.zeros(4, "f4")], tag="another name", srTag=6)
+    assert_array_equal(outs, [link.theirs((4,), "float32")] * 2)
+    assert_array_equal(link.recv(out_shape=[-1, 3], srTag=5), link.theirs((2, 3), "int32"))
+    with pytest.raises(TypeError, match=r"send_v2.*matched by srTag"):
+        link.send(first, tag=5)
+    with pytest.raises(ValueError, match=r"recv_v2.*srTag must be from 0"):
+        link.recv(srTag=-1)

@@ -111,6 +111,7 @@ class MessageKit(ctypes.Structure):
     as_scalars: int
     """For each form of scalar, what makes one of an array."""
     adapters: int
+    described: int
     exception: int
     messages_name: int
     transfer_name: int

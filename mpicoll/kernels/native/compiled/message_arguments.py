@@ -3,6 +3,7 @@
 from ....transport.layouts import PICKLE
 from ....transport.transfers import (
     ANY,
+    SEND,
 )
 from ..mail_records import MessageKit, NativeBox
 from . import objects
@@ -14,7 +15,7 @@ from .message_engine import (
     new_transfer,
     pack_layout,
 )
-from .objects import dtype_of, field, get, ndim_of, pending_error, shape_of
+from .objects import dtype_of, field, get, get_by_number, ndim_of, pending_error, shape_of
 from .pipes import as_transfer
 from .python_api import (
     call_with,
@@ -53,13 +54,25 @@ def read_rank(box: NativeBox, value: int) -> int:
 
 
 @compiled
+def _recall(kit: MessageKit, handle: int, array: int) -> bool:
+    """`_describe` for a vector of another dtype, which Python has described before."""
+    found = get(kit.described, dtype_of(array)) if ndim_of(array) == 1 else 0
+    if found == 0:
+        return False
+    transfer = as_transfer(handle)
+    transfer.layout = to_integer(field(found, 0))
+    transfer.nbytes = to_integer(field(found, 1)) * load(shape_of(array), 0)
+    return transfer.kind != SEND or get_by_number(field(found, 2), transfer.peer) != 0
+
+
+@compiled
 def _describe(kit: MessageKit, handle: int, array: int) -> bool:
     """Fill in the layout and size, if `array` is an ndarray whose layout fits the word."""
     if array == 0 or type_of(array) != kit.ndarray:
         return False
     found = get(kit.codes, dtype_of(array))
     if found == 0:
-        return False
+        return _recall(kit, handle, array)
     transfer, code, axes = as_transfer(handle), to_integer(found), ndim_of(array)
     transfer.layout = pack_layout(code, axes, shape_of(array))
     transfer.nbytes = load(kit.itemsizes, code)
