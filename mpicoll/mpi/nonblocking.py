@@ -1,7 +1,7 @@
 """Nonblocking collectives: work on the ring's stream, behind a request of MPI's.
 
-The request is a receive of no bytes, which this process answers when the work ends. A failure
-sends one byte too many. Generalised requests would not do: MPICH's Waitall aborts on them.
+The request is a receive, which this process answers when the work ends. A failure sends
+more than it can take. Generalised requests would not do: MPICH's Waitall aborts on them.
 """
 
 import functools
@@ -20,7 +20,7 @@ from .arrays import RING_OPERATORS
 from .calls import NONBLOCKING, Method
 from .route import INVALID, Route
 
-_NOTHING = (None, 0, MPI.BYTE)
+_ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
 _tags = itertools.count()
 
 
@@ -117,9 +117,9 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
         finally:
             for datatype in datatypes:
                 datatype.free()
-            myself.Send(b"!" if errors else _NOTHING, 0, tag)
+            myself.Send(_FAILURE if errors else _SUCCESS, 0, tag)
 
-    request = Request(myself.Irecv(_NOTHING, 0, tag))
+    request = Request(myself.Irecv(_ROOM, 0, tag))
     request._errors = errors
     if route.starter is None and route.ring is None:
         route.starter = Starter(route)
@@ -155,14 +155,14 @@ def _myself() -> tuple[Any, int]:
 
 
 def _raising_own(requests: Iterable[Request], complete: Callable[..., Any], *arguments: Any) -> Any:
-    """Raise a collective's own error, of which MPI keeps only a code."""
+    """Raise the error of a collective that this completes. MPI keeps a code for it, at most."""
     try:
         return complete(*arguments)
-    except MPI.Exception:
+    finally:
         for request in requests:
-            if request._errors:
-                raise request._errors[0] from None
-        raise
+            if request._errors and not request:
+                error, request._errors = request._errors[0], ()
+                raise error from None
 
 
 def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> str | None:
