@@ -4,7 +4,7 @@
     sudo MPI=openmpi ./run python benchmarks/across_hosts.py bytes --hosts 4 --per-host 2
 
 `bytes` reads each host's interface counter, and `times` runs `mpicoll bench`. The report is
-Markdown, and the exit status is 4 if a target is missed.
+Markdown, and the exit status is 4 if a figure is worse than its limit.
 """
 
 import json
@@ -84,9 +84,9 @@ def report_times(
     return least is None or verdict(geometric_mean(ratios) >= least, f"{least}x")
 
 
-def verdict(met: bool, target: str) -> bool:
-    click.echo(f"\nThe target of {target} is {'met' if met else 'MISSED'}.\n")
-    return met
+def verdict(is_within: bool, limit: str) -> bool:
+    click.echo("" if is_within else f"\nThat is worse than the limit of {limit}.\n")
+    return is_within
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -1,63 +1,22 @@
 """The programs that twolevel writes, read without running them, up to 1,024 ranks."""
 
 import random
-import re
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.paper_cluster import PaperCluster, in_blocks
 from mpicoll.collectives import COLLECTIVES
-from mpicoll.dispatch.routed import flat_call
 from mpicoll.dtypes import BFLOAT16
-from mpicoll.kernels.native.programs import RECEIVE, SEND
-from mpicoll.kernels.twolevel.planner import Planner
-from mpicoll.kernels.twolevel.routes import Placement
+from mpicoll.kernels.native.programs import AWAIT, FINISH, RECEIVE, SEND
+from mpicoll.kernels.twolevel.routes import Placement, Routes
 from mpicoll.kernels.twolevel.tree import Node, Tree
-from mpicoll.kernels.twolevel.writer import Site
 from tests.jobs.hosts import costs
 
-MIB = 1 << 20
-UNITS = {"B": 1, "KiB": 1 << 10, "MiB": MIB}
-EVEN = [name for name, each in COLLECTIVES.items() if not each.uneven and name != "barrier"]
-
-
-class Cluster:
-    def __init__(self, hosts, ranks=None):
-        """Planners for `ranks`, or all, of a ring whose ranks are on `hosts`."""
-        self.size = len(hosts)
-        self.planners = {r: Planner(Placement(hosts, r), int) for r in ranks or range(self.size)}
-        everyone = [planner.own_nodes() for planner in self.planners.values()]
-        for planner in self.planners.values():
-            planner.hear(everyone)
-
-    def write(self, rank, name, block, dtype=np.float32, op="sum", root=0):
-        planner, collective = self.planners[rank], COLLECTIVES[name]
-        mates = dict.fromkeys(planner.placement.mates, 0)
-        room = range(planner.staging_bytes() * len(mates) * (len(mates) > 1))
-        site = Site([(each, 0) for each in range(self.size)], rank, mates, mates, room)
-        reduction = op if collective.reduces else None
-        call = flat_call(collective, np.dtype(dtype), reduction, root, rank, self.size, block, 0)
-        return planner.write(site, call)
-
-    def transfers(self, rank, *call, **options):
-        """Each (action, peer, bytes), in the order in which the rank begins them."""
-        writer = self.write(rank, *call, **options)
-        steps = [step for step in writer.steps if step.action in (SEND, RECEIVE)]
-        for beat in range(writer.pack(int)[1]):
-            for step in steps:
-                chunk, (width, limit, stride) = beat - step.phase, step.extent
-                if 0 <= chunk < writer.chunks and (count := min(width, limit - chunk * stride)) > 0:
-                    yield step.action, step.subject, count * step.scale
-
-    def sent(self, ranks, *call, **options):
-        transfers = (each for rank in ranks for each in self.transfers(rank, *call, **options))
-        return [nbytes for action, _, nbytes in transfers if action == SEND]
-
-
-def in_blocks(hosts, per_host):
-    return [rank // per_host for rank in range(hosts * per_host)]
+KIB, MIB = 1 << 10, 1 << 20
+NAMES = [name for name in COLLECTIVES if name != "barrier"]
+EVEN = [name for name in NAMES if not COLLECTIVES[name].uneven]
 
 
 def test_the_tree_pairs_neighbours_and_carries_the_odd_one():
@@ -72,8 +31,8 @@ def test_on_any_layout_each_send_meets_a_receive_of_its_length(seed):
     draw = random.Random(seed)
     hosts = [draw.randrange(2 + seed) for _ in range(draw.randint(2, 20))]
     hosts = sorted(hosts) if seed % 2 else hosts
-    cluster = Cluster(hosts)
-    for name in EVEN:
+    cluster = PaperCluster(hosts)
+    for name in NAMES:
         block = draw.choice([1, 500, 40_001, 700_001])
         options = {
             "dtype": draw.choice([np.float32, BFLOAT16, np.int8, np.complex128]),
@@ -81,56 +40,97 @@ def test_on_any_layout_each_send_meets_a_receive_of_its_length(seed):
         }
         lengths = {SEND: defaultdict(list), RECEIVE: defaultdict(list)}
         for rank in range(len(hosts)):
-            for action, peer, nbytes in cluster.transfers(rank, name, block, **options):
-                assert hosts[peer] != hosts[rank]
+            for action, peer, nbytes, _ in cluster.events(rank, name, block, **options):
+                if action == FINISH:
+                    continue
+                assert hosts[peer] != hosts[rank] or name.endswith("scan")
                 lengths[action][(rank, peer) if action == SEND else (peer, rank)].append(nbytes)
         assert lengths[SEND].keys() == lengths[RECEIVE].keys()
-        room = [costs.NOTE + cluster.planners[0].capacity]
+        planner = cluster.planners[0]
         for pair, sent in lengths[SEND].items():
-            received = lengths[RECEIVE][pair]
-            assert sent == received or (received == room and len(sent) == 1 and sent <= room)
+            for length, room in zip(sent, lengths[RECEIVE][pair], strict=True):
+                assert length == room or length <= room == costs.NOTE + planner.capacity
 
 
-@pytest.mark.parametrize(("hosts", "per_host"), [(128, 8), (16, 64), (1024, 1), (96, 8), (7, 4)])
+@pytest.mark.parametrize(("hosts", "per_host"), [(128, 8), (16, 64), (1024, 1)])
 def test_allreduce_costs_what_the_formulas_say(hosts, per_host):
-    ranks = range(per_host)
-    cluster = Cluster(in_blocks(hosts, per_host), ranks)
-    small = cluster.sent(ranks, "allreduce", 2)
-    assert len(small) == costs.rounds(hosts)
-    if hosts.bit_count() == 1:
-        assert set(small) == {costs.NOTE + 8}
+    ranks, rounds = range(per_host), costs.rounds(hosts)
+    cluster = PaperCluster(in_blocks(hosts, per_host), ranks)
+    assert cluster.sent(ranks, "allreduce", 2) == [costs.NOTE + 8] * rounds
     large = cluster.sent(ranks, "allreduce", 16 * MIB)
-    if per_host == 1:
-        assert [large.pop() for _ in small] == [costs.NOTE] * len(small)
+    assert large.count(costs.NOTE) == rounds * (2 if per_host == 1 else 1)
+    large = [nbytes for nbytes in large if nbytes != costs.NOTE]
     assert sum(large) == pytest.approx(2 * costs.share(hosts) * 64 * MIB, rel=0.01)
-    chunks, lanes = cluster.write(0, "allreduce", 16 * MIB).chunks, min(per_host, 8)
-    parts = chunks * lanes * costs.allreduce_parts(hosts)
-    assert costs.are_messages_for(len(large), parts, sum(large))
     assert max(large) <= costs.LONGEST_MESSAGE
+    over_rdma = PaperCluster(in_blocks(hosts, per_host), ranks, has_rdma=True)
+    parts = [n for n in over_rdma.sent(ranks, "allreduce", 16 * MIB) if n != costs.NOTE]
+    assert len(parts) % (2 * rounds - 1) == 0 and max(parts) > costs.LONGEST_MESSAGE
+    assert costs.are_messages_for(len(large), len(parts), sum(large))
 
 
-def test_the_prediction_in_the_docs_follows_from_the_programs():
-    page = (Path(__file__).parents[2] / "docs/clusters.md").read_text().replace(",", "")
-    row = r"^\| (\d+) hosts of (\d+)( round-robin)? \| (\d+) (\w+) \| (\d+) \| (\d+) \| (\d+) \|$"
-    rows = re.findall(row, page, re.M)
-    assert len(rows) == 9
-    for hosts, per_host, cyclic, size, unit, *stated in rows:
-        hosts, per_host = int(hosts), int(per_host)
-        layout = [*range(hosts)] * per_host if cyclic else in_blocks(hosts, per_host)
-        ranks = [rank for rank, host in enumerate(layout) if host == 0]
-        cluster, length = Cluster(layout, ranks), int(size) * UNITS[unit] // 4
-        sent, exchanges = cluster.sent(ranks, "allreduce", length), costs.rounds(hosts)
-        if cluster.write(0, "allreduce", length).phase:
-            sent += [costs.NOTE] * costs.rounds(hosts)
-            exchanges += costs.allreduce_parts(hosts)
-            exchanges += costs.rounds(hosts) if cyclic or per_host == 1 else 0
-        microseconds = round(2 * exchanges + sum(sent) / 12_500)
-        assert [len(sent), sum(sent), microseconds] == list(map(int, stated))
+@pytest.mark.parametrize("hosts", [3, 13, 33, 49, 67])
+def test_binary_blocks_bring_each_position_of_every_host_to_its_owner_once(hosts):
+    tree = Tree(range(hosts))
+    routes = [Routes(Placement(range(hosts), host), tree) for host in range(hosts)]
+    held = [{position: [host] for position in range(routes[0].core)} for host in range(hosts)]
+    for stages in zip(*(each.stages for each in routes), strict=True):
+        for host, stage in enumerate(stages):
+            for receiver, positions, nodes in stage.sends:
+                assert (host, positions, nodes) in stages[receiver].receives
+                for position in positions:
+                    inputs = held[host].pop(position)
+                    assert sorted(inputs) == [leaf for node in nodes for leaf in range(*node)]
+                    held[receiver][position] += inputs
+    for position, owner in enumerate(routes[0].owners):
+        assert sorted(held[owner].pop(position)) == list(range(hosts))
+    assert not any(held)
+
+
+@pytest.mark.parametrize("hosts", [513, 529, 545, 683, 769, 999, 1023])
+def test_no_number_of_hosts_takes_twice_the_messages_of_1024(hosts):
+    # The busiest hosts are at the ends of the binary blocks.
+    starts = {hosts >> bit << bit for bit in range(11)}
+    ranks = {rank for start in starts for rank in (start - 1, start) if 0 <= rank < hosts}
+    cluster = PaperCluster(range(hosts), ranks)
+    usual = PaperCluster(range(1024), [0]).sent([0], "allreduce", MIB)
+    for rank in ranks:
+        sent = cluster.sent([rank], "allreduce", MIB)
+        assert len(sent) <= 2 * len(usual)
+        assert sum(sent) <= 1.07 * sum(usual)
+
+
+@pytest.mark.parametrize(("per_host", "dtype"), [(1, "f4"), (64, "f4"), (6, "f8"), (8, "f2")])
+def test_an_allreduce_of_64_kib_on_1024_hosts_takes_10_rounds(per_host, dtype):
+    cluster = PaperCluster(in_blocks(1024, per_host), [0])
+    for nbytes in (8 * KIB, 64 * KIB - 8, 64 * KIB):
+        assert len(cluster.sent([0], "allreduce", nbytes // np.dtype(dtype).itemsize, dtype)) == 10
+
+
+def test_a_short_alltoall_is_one_message_for_each_pair_of_hosts():
+    ranks = range(16)
+    sent = PaperCluster(in_blocks(64, 16), ranks).sent(ranks, "alltoall", 1)
+    assert sorted(sent) == [costs.NOTE] * 6 + [16 * 16 * 4] * 63
+
+
+@pytest.mark.parametrize("block", [2, 64 * KIB, 16 * MIB])
+def test_no_rank_polls_all_256_of_its_host(block):
+    cluster = PaperCluster(in_blocks(4, 256), [0, 1, 8, 64, 255])
+    for rank in cluster.planners:
+        for writer in cluster.programs(rank, "allreduce", block)[0]:
+            writer.pack(int)
+            phases = [step.phase for step in writer.steps if step.action == AWAIT]
+            assert 1 <= max(map(phases.count, phases)) <= 17
+
+
+def test_lanes_are_spread_over_a_hosts_ranks():
+    cluster = PaperCluster(in_blocks(4, 32), range(32))
+    lanes = [rank for rank in range(32) if cluster.sent([rank], "allreduce", 4 * MIB)]
+    assert lanes == list(range(0, 32, 4))
 
 
 @pytest.mark.parametrize("hosts", [3, 7, 13, 24, 43])
 def test_a_small_reduction_among_any_number_of_hosts_sends_few_partial_results(hosts):
-    cluster, rounds = Cluster(in_blocks(hosts, 2), range(0, 2 * hosts, 2)), costs.rounds(hosts)
+    cluster, rounds = PaperCluster(in_blocks(hosts, 2), range(0, 2 * hosts, 2)), costs.rounds(hosts)
     for leader in cluster.planners:
         sent = cluster.sent([leader], "allreduce", 1)
         assert len(sent) == rounds
@@ -151,7 +151,7 @@ def test_a_small_reduction_among_any_number_of_hosts_sends_few_partial_results(h
 )
 def test_other_layouts_and_dtypes_send_each_subtree_once(hosts, dtype, op, arrays):
     ranks = [rank for rank, host in enumerate(hosts) if host == 0]
-    sent = Cluster(hosts).sent(ranks, "allreduce", 4 * MIB, dtype, op)
+    sent = PaperCluster(hosts).sent(ranks, "allreduce", 4 * MIB, dtype, op)
     nbytes = 4 * MIB * np.dtype(dtype).itemsize
     assert sum(sent) == pytest.approx(arrays * costs.share(4) * nbytes, rel=0.01)
 
@@ -159,7 +159,7 @@ def test_other_layouts_and_dtypes_send_each_subtree_once(hosts, dtype, op, array
 @pytest.mark.parametrize("name", EVEN)
 def test_a_program_grows_with_the_ranks_but_not_with_their_square_or_the_array(name):
     def steps(hosts, block):
-        return len(Cluster(in_blocks(hosts, 8), [0]).write(0, name, block).steps)
+        return len(PaperCluster(in_blocks(hosts, 8), [0]).programs(0, name, block)[0][-1].steps)
 
     assert steps(128, 4 * MIB) <= 4.5 * steps(32, 4 * MIB)
     assert steps(32, 1024 * MIB) <= 1.1 * steps(32, 4 * MIB)

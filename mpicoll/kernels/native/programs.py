@@ -7,20 +7,26 @@ import ctypes
 
 from .records import WORD, _record
 
-COPY, APPLY, SEND, RECEIVE, FINISH, STAMP, CHECK, SIGNAL, AWAIT = range(9)
+COPY, APPLY, SEND, RECEIVE, FINISH, STAMP, CHECK, SIGNAL, AWAIT, GUARD = range(10)
 """What a step does, with its places in order:
 
 COPY            source, target
 APPLY           left, right, target, second target; `subject` is a kernel
-SEND, RECEIVE   data, request; `subject` is the peer's MPI rank, and `detail` the tag
-FINISH          request
+SEND, RECEIVE   data, requests; `subject` is the peer's MPI rank, and `detail` the tag
+FINISH          requests
 STAMP, CHECK    a note, of the signature and of whether all heard so far have brought it
 SIGNAL, AWAIT   a shared word that counts the beats a rank has reached
+GUARD           none. It ends the call if a rank of the host has left it, and may reuse its array.
 """
 NOTE_BYTES = 2 * WORD
 PLACES = 4
 ABSOLUTE, IN_X, IN_OUT = range(3)
 EVERY_BEAT = -1
+ONE, BLOCK, IN_PLACE, CHUNKS, BEATS, HEAD_WORDS = range(6)
+"""A program's first words: 1, the call's `Plan.block`, whether `out` is `x`, and two counts.
+Then comes one for each rank of the host: in a `mapped` program, the address of its `x`."""
+UNBOUND = -1
+"""BLOCK, before the first call."""
 
 
 @_record
@@ -56,15 +62,38 @@ class Program(ctypes.Structure):
     network: int
     before: int
     """A program that runs first, or 0."""
+    words: int
     steps: int
+    """They lie among its words."""
     length: int
-    chunks: int
-    beats: int
+    terms: int
+    """Taken in order, these fill in the words that depend on the call's lengths."""
+    term_count: int
+    varies: int
+    """Whether those may differ between calls that have the same block."""
+    mapped: int
+    """Unless 0, what runs instead if the host's inputs all lie in one `comm.empty` mapping."""
+    origins: int
+    """Where the host's first rank names the mapping of its `x`, and then the offset in that."""
+    origin_stride: int
+
+
+@_record
+class Term(ctypes.Structure):
+    """Adds `factor` times a word to a total. All but `factor` index a program's words."""
+
+    factor: int
+    source: int
+    """If negative, it is word `~source` of `Plan.parts`."""
+    target: int
+    """Unless 0, the total ends here, and goes to this word."""
+    divisor: int
+    """The word that the total is first divided by."""
 
 
 @_record
 class Step(ctypes.Structure):
-    """It covers `scale * min(width, limit - chunk * stride)` units. Its `Place`s follow it."""
+    """It covers `scale * min(width, limit - chunk * stride)` units. Its `Location`s follow it."""
 
     action: int
     phase: int
@@ -74,10 +103,12 @@ class Step(ctypes.Structure):
     limit: int
     stride: int
     scale: int
+    longest: int
+    """The most bytes in one message. Each has its own request, a word after the last."""
 
 
 @_record
-class Place(ctypes.Structure):
+class Location(ctypes.Structure):
     """The address `base + offset + chunk % period * stride`."""
 
     base: int

@@ -9,9 +9,10 @@ from ...transport.family import abandoned
 from ...transport.group import RingGroup
 from ..native.backend import NativeBackend
 from ..native.segment import Segment
+from .network import has_rdma
 from .planner import Planner
 from .plans import ProgramPlans
-from .routes import Placement
+from .routes import RADIX, Placement
 
 
 class _HostSegment(Segment):
@@ -25,14 +26,16 @@ class TwoLevel(NativeBackend):
 
     summary = "shared memory inside each host, MPI between hosts"
 
-    allreduce = reduce = reduce_scatter = NativeBackend.run
+    allreduce = reduce = reduce_scatter = reduce_scatterv = scan = exscan = NativeBackend.run
     broadcast = allgather = gather = scatter = alltoall = barrier = NativeBackend.run
     allgatherv = gatherv = scatterv = alltoallv = NativeBackend.run
 
     def __init__(self, group: RingGroup) -> None:
-        planner = Planner(Placement(group.hosts, group.rank), group.ring.settings.chunk)
+        settings = group.ring.settings
+        placement = Placement(group.hosts, group.rank, settings.radix or RADIX)
+        planner = Planner(placement, settings.chunk)
         # This is the last step with other hosts, as any of them may fail in the next.
-        planner.hear(group.allgather_object(planner.own_nodes()))
+        planner.hear(group.allgather_object(planner.survey(has_rdma())))
         super().__init__(group, _HostSegment(group.subset(planner.placement.mates)))
         self._plans = ProgramPlans(self._segment, group, planner)
 

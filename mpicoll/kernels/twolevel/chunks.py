@@ -3,127 +3,151 @@
 A lane is one rank on each host. It carries its own range of every chunk across the network.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..native.records import LINE
-from .routes import Routes, Stage
+from .lengths import Amount, Stretch, ceiling, most, quotient, rounded_up
+from .routes import Routes
 from .writer import Buffer, Extent, Spot
-
-Strip = Callable[[int], Spot]
-"""Where some values lie, by their element's index in the chunk."""
 
 
 class Span(NamedTuple):
-    """A range of a chunk's elements."""
+    """A range of a chunk's elements, and the cells that it lies in."""
 
-    start: int
-    stop: int
+    start: Amount
+    stop: Amount
+    cells: range = range(1)
 
     @property
-    def width(self) -> int:
+    def width(self) -> Amount:
         return self.stop - self.start
 
 
 NO_SPAN = Span(0, 0)
+Strip = Callable[[Span], Spot]
+"""Where the values of a span begin."""
 
 
-class Cell(NamedTuple):
-    """In each chunk, `span` has the next elements of the array's `part`."""
-
-    span: Span
-    part: slice
-
-
-def strip(spot: Spot, first: int, itemsize: int) -> Strip:
+def strip(spot: Spot, first: Amount, itemsize: int) -> Strip:
     """Values that follow each other from `spot`, which has element `first`."""
-    return lambda index: spot.plus((index - first) * itemsize)
-
-
-def divide(width: int, count: int) -> list[int]:
-    """The edges of `count` nearly equal parts, on cache lines where the parts are long enough."""
-    grain = LINE if width >= 16 * LINE * count else 1
-    return [width * part // count // grain * grain for part in range(count)] + [width]
+    return lambda span: spot.plus((span.start - first) * itemsize)
 
 
 class Cut:
-    def __init__(self, routes: Routes, chunks: int, cells: list[Cell], edges: list[int]) -> None:
-        """`edges` bound each lane's part for each position, lane by lane."""
-        placement, hosts = routes.placement, len(routes.placement.hosts)
-        self.chunks = chunks
-        self.all = Span(0, edges[-1])
-        self.lanes = (len(edges) - 1) // hosts
-        self._cells = [cell for cell in cells if cell.span.width]
-        self._starts = [cell.span.start for cell in self._cells]
-        # A rank that has no lane goes through the same motions with empty spans.
-        lane = placement.local_rank if placement.local_rank < self.lanes else None
-        self._edges = [0] * (hosts + 1) if lane is None else edges[lane * hosts :][: hosts + 1]
-        self.lane = Span(self._edges[0], self._edges[-1])
-        self.peers = [ranks[lane or 0] for ranks in placement.hosts]
-        """For each host, its rank in this lane."""
+    """In each chunk, cell i lies between `edges[i]` and the next, and has more of `blocks[i]`."""
 
-    @classmethod
-    def whole(cls, routes: Routes, length: int, most: int, lanes: int) -> "Cut":
-        """Each chunk is the array's next `most` elements, or fewer."""
-        width = -(-length // -(-length // most))
-        width += -width % LINE if width > 16 * LINE else 0
-        edges = divide(width, lanes * len(routes.placement.hosts))
-        return cls(routes, -(-length // width), [Cell(Span(0, width), slice(0, length))], edges)
-
-    @classmethod
-    def by_rank(
-        cls, routes: Routes, blocks: Sequence[slice], most: int, lanes: int
-    ) -> tuple["Cut", Span]:
-        """Each chunk has some of every rank's block, at its host's position. Also this rank's."""
+    def __init__(
+        self, routes: Routes, lanes: int, chunks: Amount, edges: list[Amount], blocks: list[Stretch]
+    ) -> None:
+        self.chunks, self.lanes = chunks, lanes
+        self._edges, self._blocks = edges, blocks
+        self.all = self._cells(0, len(blocks))
         placement = routes.placement
-        chunks = -(-sum(block.stop - block.start for block in blocks) // most)
-        cells, edges, at = {}, [0], 0
-        for lane in range(lanes):
-            for host in routes.owners:
-                for rank in placement.hosts[host][lane::lanes]:
-                    width = -(-(blocks[rank].stop - blocks[rank].start) // chunks)
-                    cells[rank] = Cell(Span(at, at + width), blocks[rank])
-                    at += width
-                edges.append(at)
-        return cls(routes, chunks, list(cells.values()), edges), cells[placement.rank].span
+        # Spread over a host's ranks, lanes are spread over its sockets and network cards.
+        own = [placement.mates[lane * len(placement.mates) // lanes] for lane in range(lanes)]
+        self._lane = own.index(placement.rank) if placement.rank in own else None
+        self.peers = [ranks[(self._lane or 0) * len(ranks) // lanes] for ranks in placement.hosts]
+        """For each host, its rank in this lane."""
+        self._positions = routes.core
 
-    def part(self, stage: Stage, seat: int) -> Span:
-        """What `seat` keeps of this lane."""
-        first = stage.first + seat * stage.share
-        return Span(self._edges[first], self._edges[first + stage.share])
+    @property
+    def lane(self) -> Span:
+        return self.part(range(self._positions))
 
-    def parts(self, stage: Stage) -> list[Span]:
-        return [self.part(stage, seat) for seat in range(len(stage.team))]
+    def part(self, positions: range) -> Span:
+        """Of this lane. A rank that has none goes through the same motions with empty spans."""
+        return NO_SPAN if self._lane is None else self._part(self._lane, positions)
 
-    def is_unbroken(self, span: Span) -> bool:
-        """Whether `span` is contiguous in the array."""
-        return not span.width or span.stop <= self._cell(span.start).span.stop
+    def share(self, seat: int, seats: int, itemsize: int) -> Span:
+        """One of `seats` nearly equal spans, which have no cache line in common."""
+        line, width = LINE // itemsize, self.all.stop
+        start, stop = (quotient(width * edge, seats * line) * line for edge in (seat, seat + 1))
+        return Span(start, width if seat + 1 == seats else stop, self.all.cells)
 
     def runs(self, span: Span) -> Iterator[Span]:
-        """`span` in unbroken pieces."""
-        start = span.start
-        while start < span.stop:
-            stop = min(self._cell(start).span.stop, span.stop)
-            yield Span(start, stop)
-            start = stop
+        """`span` in pieces that are contiguous in the array."""
+        if len(span.cells) == 1:
+            yield span
+        else:
+            yield from (self._cells(cell, cell + 1) for cell in span.cells)
 
     def extent(self, span: Span) -> Extent:
-        """In the last chunk, a span that is broken includes padding."""
-        if not self.is_unbroken(span):
+        """In the last chunk, a span of several cells includes padding."""
+        if len(span.cells) != 1 or not span.width:
             return Extent(span.width)
-        (first, stop), part = self._cell(span.start)
-        return Extent(span.width, part.stop - part.start - (span.start - first), stop - first)
+        cell = self._cells(span.cells.start, span.cells.stop)
+        length = self._blocks[span.cells.start].length
+        return Extent(span.width, length - (span.start - cell.start), cell.width)
 
-    def in_array(self, base: int, itemsize: int, origin: int = 0) -> Strip:
-        """The caller's array, which begins at element `origin`."""
+    def in_array(self, base: int, itemsize: int, origin: Amount = 0, at: Amount = 0) -> Strip:
+        """A caller's array, which begins with element `origin`, `at` bytes from `base`."""
 
-        def spot(index: int) -> Spot:
-            span, part = self._cell(index)
-            start = part.start - origin + index - span.start
-            return Spot(Buffer(base, start * itemsize, span.width * itemsize))
+        def spot(span: Span) -> Spot:
+            cell = self._cells(span.cells.start, span.cells.start + 1)
+            start = self._blocks[span.cells.start].start - origin + span.start - cell.start
+            return Spot(Buffer(base, at + start * itemsize, cell.width * itemsize))
 
         return spot
 
-    def _cell(self, index: int) -> Cell:
-        return self._cells[bisect_right(self._starts, index) - 1]
+    def _cells(self, start: int, stop: int) -> Span:
+        return Span(self._edges[start], self._edges[stop], range(start, stop))
+
+    def _part(self, lane: int, positions: range) -> Span:
+        raise NotImplementedError
+
+
+class WholeCut(Cut):
+    """Each chunk is the array's next `widest` elements, or about as many."""
+
+    def __init__(
+        self, routes: Routes, length: Amount, itemsize: int, widest: int, lanes: int
+    ) -> None:
+        chunks, line = ceiling(length, widest), LINE // itemsize
+        part = ceiling(ceiling(length, chunks, widest), lanes * routes.core)
+        self._each = rounded_up(part, line) if most(part) >= 16 * line else part
+        self._width = rounded_up(self._each * routes.core, line if lanes > 1 else 1)
+        super().__init__(routes, lanes, chunks, [0, self._width * lanes], [Stretch(0, length)])
+
+    def _part(self, lane: int, positions: range) -> Span:
+        start, is_last = self._width * lane, positions.stop == self._positions
+        stop = self._width if is_last else self._each * positions.stop
+        return Span(start + self._each * positions.start, start + stop)
+
+
+class RankCut(Cut):
+    """Each chunk has some of every rank's block, at the position of that rank's host."""
+
+    def __init__(self, routes: Routes, blocks: Sequence[Stretch], widest: int, lanes: int) -> None:
+        placement = routes.placement
+        order: list[int] = []
+        self._firsts: list[int] = []
+        self._by_host: dict[tuple[int, int], tuple[int, int]] = {}
+        for lane in range(lanes):
+            for owner in routes.owners:
+                self._firsts.append(len(order))
+                for host in range(owner, len(placement.hosts), routes.core):
+                    ranks = placement.hosts[host][lane::lanes]
+                    self._by_host[lane, host] = len(order), len(order) + len(ranks)
+                    order += ranks
+        self._firsts.append(len(order))
+        chunks, size = ceiling(sum(blocks[-1]), widest), placement.size
+        if blocks[0].length == blocks[-1].length:
+            width = ceiling(blocks[0].length, chunks, -(-widest // size))
+            edges = [width * cell for cell in range(size + 1)]
+        else:
+            edges = [0]
+            for rank in order:
+                width = ceiling(blocks[rank].length, chunks, widest)
+                edges.append(quotient(edges[-1] + width, 1, widest + size))
+        super().__init__(routes, lanes, chunks, edges, [blocks[rank] for rank in order])
+        cell = order.index(placement.rank)
+        self.own = self._cells(cell, cell + 1)
+
+    def of_host(self, host: int) -> Span:
+        """The cells that the ranks of `host` have in this lane."""
+        return NO_SPAN if self._lane is None else self._cells(*self._by_host[self._lane, host])
+
+    def _part(self, lane: int, positions: range) -> Span:
+        first = lane * self._positions
+        return self._cells(*(self._firsts[first + at] for at in (positions.start, positions.stop)))

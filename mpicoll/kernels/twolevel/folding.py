@@ -3,30 +3,30 @@
 from collections.abc import Mapping
 
 from ... import dtypes
-from ...backend import Call
 from ..native import kernel_names, library
 from ..native.kernel_names import Kernel
+from .lengths import Amount, Outline
 from .tree import Node, Tree
 from .writer import Extent, Spot, Writer
 
 
-def order_matters(call: Call) -> bool:
+def order_matters(call: Outline) -> bool:
     """Whether `call` rounds, so that only the contract's order gives its bits."""
     rounds = call.dtype in dtypes.FLOATS or call.dtype in dtypes.COMPLEXES
     return rounds and call.reduction in ("sum", "prod", "avg")
 
 
-def partial_dtype(call: Call) -> dtypes.DType:
+def partial_dtype(call: Outline) -> dtypes.DType:
     """The dtype of a subtree's value. A leaf and the root have that of the call."""
     return dtypes.accumulator(call.dtype) if order_matters(call) else call.dtype
 
 
 class Folder:
-    def __init__(self, writer: Writer, tree: Tree, call: Call) -> None:
+    def __init__(self, writer: Writer, tree: Tree, call: Outline) -> None:
         assert call.reduction is not None
         self._writer, self._tree = writer, tree
         self._dtype, self._wide, self._reduction = call.dtype, partial_dtype(call), call.reduction
-        self._temporaries: dict[tuple[int, int, int], Spot] = {}
+        self._temporaries: dict[tuple[Amount, Amount, int], Spot] = {}
 
     def itemsize(self, node: Node) -> int:
         return (self._dtype if node.is_leaf or node == self._tree.root else self._wide).itemsize

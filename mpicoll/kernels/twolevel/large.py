@@ -4,23 +4,23 @@ A chunk passes through phases: into shared memory, reduced on the host, scattere
 gathered between hosts, and out of shared memory. Each phase works on another chunk at a time.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
-from ...backend import Call
-from ..native.programs import IN_OUT, IN_X
-from .chunks import NO_SPAN, Cut, Span, Strip, divide, strip
+from ..native.programs import ABSOLUTE, GUARD, IN_OUT, IN_X
+from .chunks import NO_SPAN, Cut, RankCut, Span, Strip, WholeCut, strip
 from .folding import Folder
+from .lengths import Outline, input_of
 from .routes import Routes, Stage
 from .tree import Node
-from .writer import Extent, Spot, Writer
+from .writer import Writer, fixed
 
 _INPUT_PHASES = 2
 
 
 def lifetime(routes: Routes) -> int:
     """The most phases for which a subtree's value or the result stays in shared memory."""
-    return len(routes.stages) + 3
+    return (len(routes.placement.hosts) - 1).bit_length() + 3
 
 
 def staged_copies(routes: Routes) -> float:
@@ -40,52 +40,55 @@ def sends_from_arrays(routes: Routes) -> bool:
 
 
 class Pipeline:
-    def __init__(
-        self, writer: Writer, routes: Routes, cut: Cut, call: Call, itemsize: int, longest: int
-    ) -> None:
-        """`itemsize` is that of the elements that `cut` counts, and `longest` bounds a message."""
+    def __init__(self, writer: Writer, routes: Routes, cut: Cut, call: Outline) -> None:
         self._writer, self._routes, self._cut, self._call = writer, routes, cut, call
-        self._placement = routes.placement
-        self._itemsize, self._longest = itemsize, longest
-        self._alone = len(routes.placement.mates) == 1
+        self._placement = placement = routes.placement
+        self._itemsize = itemsize = call.dtype.itemsize
+        self._alone = len(placement.mates) == 1
+        self._is_direct = self._alone and (isinstance(cut, WholeCut) or placement.size <= 2)
+        """Whether this rank's messages can all go from or to the caller's own array."""
         self._x, self._out = cut.in_array(IN_X, itemsize), cut.in_array(IN_OUT, itemsize)
 
     def allreduce(self) -> None:
         """And reduce, which gathers only towards the root."""
-        placement, stages = self._placement, self._routes.stages
+        placement, routes, cut = self._placement, self._routes, self._cut
         root = self._call.root if self._call.collective.to_root else None
-        root_host = None if root is None else placement.host_of[root]
+        towards = None if root is None else placement.host_of[root] % routes.core
         wanted = root in (None, placement.rank)
-        result = self._out if self._alone and wanted else self._room(self._cut.all, self._itemsize)
+        result = self._out if self._alone and wanted else self._room(cut.all, self._itemsize)
         values = self._reduce_on_host(result)
-        swaps = bool(stages) and self._can_swap(stages[-1])
-        halving = stages[:-1] if swaps else stages
+        swaps = self._can_swap()
+        halving = routes.stages[:-1] if swaps else routes.stages
         for stage in halving:
             values = self._scatter(stage, values, result)
-        active = True
         if swaps:
-            active = self._swap(stages[-1], values, result, self._seat(root_host, len(halving)))
-        for index in reversed(range(len(halving))):
-            active = self._gather(stages[index], result, self._seat(root_host, index), active)
-        self._deliver(result, self._out, self._cut.all if wanted else NO_SPAN)
+            self._swap(routes.stages[-1], values, result, towards)
+        for stage in reversed(halving):
+            self._gather(stage, result, towards)
+        if root is not None and towards not in (None, placement.host_of[root]):
+            self._hand_over(towards or 0, placement.host_of[root], result, cut.lane)
+        self._deliver(result, self._out, cut.all if wanted else NO_SPAN)
 
-    def reduce_scatter(self, own: Span) -> None:
-        origin = self._call.sends[self._placement.rank].start
-        out = self._cut.in_array(IN_OUT, self._itemsize, origin)
-        result = out if self._alone else self._room(self._cut.all, self._itemsize)
+    def reduce_scatter(self, cut: RankCut) -> None:
+        placement, (owner, guest) = self._placement, self._routes.pair
+        out = cut.in_array(IN_OUT, self._itemsize, self._call.sends[placement.rank].start)
+        is_direct = self._alone and guest in (None, placement.host)
+        result = out if is_direct else self._room(cut.all, self._itemsize)
         values = self._reduce_on_host(result)
         for stage in self._routes.stages:
             values = self._scatter(stage, values, result)
-        self._deliver(result, out, own)
+        self._hand_over(owner, guest, result, NO_SPAN if guest is None else cut.of_host(guest))
+        self._deliver(result, out, cut.own)
 
-    def allgather(self, own: Span) -> None:
-        origin = self._call.receives[self._placement.rank].start * self._call.dtype.itemsize
-        result = self._out if self._is_direct else self._room(self._cut.all, 1)
-        self._copy(self._cut.in_array(IN_X, 1, origin), result, own)
+    def allgather(self, cut: RankCut) -> None:
+        origin, (owner, guest) = self._call.receives[self._placement.rank].start, self._routes.pair
+        result = self._out if self._is_direct else self._room(cut.all, 1)
+        self._copy(cut.in_array(IN_X, 1, origin), result, cut.own)
         self._publish()
+        self._hand_over(guest, owner, result, NO_SPAN if guest is None else cut.of_host(guest))
         for stage in reversed(self._routes.stages):
-            self._gather(stage, result, None, True)
-        self._deliver(result, self._out, self._cut.all)
+            self._gather(stage, result, None)
+        self._deliver(result, self._out, cut.all)
 
     def broadcast(self) -> None:
         """Down a binary tree of hosts, so that each receives once and sends at most twice."""
@@ -108,43 +111,44 @@ class Pipeline:
     def _folder(self) -> Folder:
         return Folder(self._writer, self._routes.tree, self._call)
 
-    @cached_property
-    def _is_direct(self) -> bool:
-        """Whether this rank's messages can all go from or to the caller's own array."""
-        parts = [part for stage in self._routes.stages[:1] for part in self._cut.parts(stage)]
-        return self._alone and all(map(self._cut.is_unbroken, parts))
-
     def _reduce_on_host(self, result: Strip) -> dict[Node, Strip]:
         """The values of this host's subtrees, at least for this rank's lane."""
         placement, tree, cut = self._placement, self._routes.tree, self._cut
         nodes, leaf = self._routes.host_nodes[placement.host], tree.leaf(placement.rank)
+        seats = len(placement.mates)
+        share = cut.lane
+        if cut.lanes < seats:
+            share = cut.share(placement.local_rank, seats, self._itemsize)
         if self._is_direct:
             inputs = {leaf: self._x}
-            share = cut.all
-        else:
+        elif self._call.is_mapped:
             inputs = {
-                each: self._room(cut.all, self._itemsize, None if each in nodes else _INPUT_PHASES)
-                for each in map(tree.leaf, placement.mates)
+                tree.leaf(mate): cut.in_array(ABSOLUTE, self._itemsize, 0, input_of(seat))
+                for seat, mate in enumerate(placement.mates)
             }
-            share = self._share_of_host()
-            # What only this rank reads need not be copied.
-            kept = cut.lane if leaf in nodes else share
-            kept = kept if cut.is_unbroken(kept) else NO_SPAN
-            for span in (Span(0, kept.start), Span(kept.stop, cut.all.stop)):
-                self._copy(self._x, inputs[leaf], span)
-            inputs[leaf] = self._x if kept.width else inputs[leaf]
+        else:
+            inputs = {tree.leaf(mate): self._input_room(mate, nodes) for mate in placement.mates}
+            if isinstance(cut, WholeCut):
+                # What only this rank reads need not be copied.
+                kept = cut.lane if leaf in nodes else share
+                for span in (Span(0, kept.start), Span(kept.stop, cut.all.stop)):
+                    self._copy(self._x, inputs[leaf], span)
+                inputs[leaf] = self._x
+            else:
+                self._copy(self._x, inputs[leaf], cut.all)
             self._publish()
         values = self._fold(nodes, inputs, share, result, cut.all)
-        if cut.lanes < len(placement.mates) and self._routes.stages:
+        if self._call.is_mapped:
+            self._writer.mark(GUARD, fixed(0))
+        if cut.lanes < seats and self._routes.stages:
             self._publish()
         return values
 
-    def _share_of_host(self) -> Span:
-        """The span that this rank reduces for its host."""
-        cut, placement = self._cut, self._placement
-        if cut.lanes == len(placement.mates):
-            return cut.lane
-        return Span(*divide(cut.all.stop, len(placement.mates))[placement.local_rank :][:2])
+    def _input_room(self, mate: int, nodes: list[Node]) -> Strip:
+        if self._routes.tree.leaf(mate) in nodes:
+            return self._room(self._cut.all, self._itemsize)
+        spot = self._writer.room_of(mate, self._cut.all.width * self._itemsize, _INPUT_PHASES)
+        return strip(spot, 0, self._itemsize)
 
     def _fold(
         self,
@@ -155,7 +159,7 @@ class Pipeline:
         shared: Span | None = None,
     ) -> dict[Node, Strip]:
         """Work out `span` of `nodes`. With `shared`, into shared room for that span."""
-        values, spots = {}, {node: value(span.start) for node, value in known.items()}
+        values, spots = {}, {node: value(span) for node, value in known.items()}
         for node in nodes:
             if node == self._routes.tree.root:
                 values[node] = result
@@ -166,74 +170,74 @@ class Pipeline:
                 values[node] = self._room(shared, self._folder.itemsize(node))
             else:
                 values[node] = self._private(span, self._folder.itemsize(node))
-            self._folder.fold(node, spots, self._cut.extent(span), values[node](span.start))
+            self._folder.fold(node, spots, self._cut.extent(span), values[node](span))
         return values
 
     def _scatter(self, stage: Stage, values: dict[Node, Strip], result: Strip) -> dict[Node, Strip]:
-        """Reduce the team's values, each host its own part."""
-        parts = self._cut.parts(stage)
-        own = parts[stage.seat]
-        values = values | self._exchange(stage, values, own, parts)
-        return self._fold(stage.merged, values, own, result)
+        """Send others their parts of `values`, and reduce this host's with what they send."""
+        part, received = self._cut.part, {}
+        for host, positions, nodes in stage.receives:
+            for node in nodes:
+                itemsize = self._folder.itemsize(node)
+                received[node] = self._private(part(positions), itemsize)
+                self._receive(host, received[node], part(positions), itemsize)
+        for host, positions, nodes in stage.sends:
+            for node in nodes:
+                self._send(host, values[node], part(positions), self._folder.itemsize(node))
+        self._writer.next_phase()
+        if not stage.receives:
+            return values
+        return self._fold(stage.merged, values | received, part(stage.receives[0][1]), result)
 
-    def _can_swap(self, stage: Stage) -> bool:
-        """Whether sending whole values costs no more than a scatter and a gather."""
-        sizes = [sum(map(self._folder.itemsize, nodes)) for nodes in stage.nodes]
-        return sizes == [self._itemsize] * 2
+    def _can_swap(self) -> bool:
+        """Whether, in the last stage, whole values cost no more than a scatter and a gather."""
+        routes = self._routes
+        if not routes.stages or routes.core < len(self._placement.hosts):
+            return False
+        legs = routes.stages[-1].sends + routes.stages[-1].receives
+        return all(sum(map(self._folder.itemsize, leg.nodes)) == self._itemsize for leg in legs)
 
     def _swap(
         self, stage: Stage, values: dict[Node, Strip], result: Strip, towards: int | None
-    ) -> bool:
-        """Reduce a pair's values on both hosts, or at seat `towards`. Returns whether here."""
-        both = Span(self._cut.part(stage, 0).start, self._cut.part(stage, 1).stop)
-        wanted = [both if towards in (None, seat) else NO_SPAN for seat in range(2)]
-        values = values | self._exchange(stage, values, wanted[stage.seat], wanted)
-        self._fold(stage.merged, values, wanted[stage.seat], result)
-        return towards in (None, stage.seat)
+    ) -> None:
+        """Reduce a pair's values on both hosts, or on the one that is nearer to `towards`."""
+        (sent,), (received,) = stage.sends, stage.receives
+        first = min(sent.positions.start, received.positions.start)
+        both = range(first, first + 2)
+        sends = [sent._replace(positions=both)] * stage.leads(sent.host, towards)
+        receives = [received._replace(positions=both)] * stage.leads(self._placement.host, towards)
+        self._scatter(stage._replace(sends=sends, receives=receives), values, result)
 
-    def _exchange(
-        self, stage: Stage, values: dict[Node, Strip], own: Span, parts: list[Span]
-    ) -> dict[Node, Strip]:
-        """Send each seat its part of `values`, and return what they sent."""
-        received = {}
-        for seat in stage.others:
-            for node in stage.nodes[seat]:
-                itemsize = self._folder.itemsize(node)
-                received[node] = self._private(own, itemsize)
-                self._receive(stage.team[seat], received[node], own, itemsize)
-        for seat in stage.others:
-            for node in stage.nodes[stage.seat]:
-                self._send(stage.team[seat], values[node], parts[seat], self._folder.itemsize(node))
+    def _gather(self, stage: Stage, result: Strip, towards: int | None) -> None:
+        """A stage backwards: for all hosts, or those on the way to `towards`."""
+        for host, positions, _ in stage.sends if stage.leads(self._placement.host, towards) else ():
+            self._receive(host, result, self._cut.part(positions), self._itemsize)
+        for host, positions, _ in stage.receives:
+            if stage.leads(host, towards):
+                self._send(host, result, self._cut.part(positions), self._itemsize)
         self._writer.next_phase()
-        return received
 
-    def _gather(self, stage: Stage, result: Strip, towards: int | None, active: bool) -> bool:
-        """Join the team's parts on all its hosts, or at seat `towards`. Returns whether here."""
-        parts, here = self._cut.parts(stage), active and towards in (None, stage.seat)
-        for seat in stage.others if here else ():
-            self._receive(stage.team[seat], result, parts[seat], self._itemsize)
-        for seat in stage.others:
-            if active and towards in (None, seat):
-                self._send(stage.team[seat], result, parts[stage.seat], self._itemsize)
-        self._writer.next_phase()
-        return here
+    def _hand_over(self, sender: int | None, receiver: int | None, data: Strip, span: Span) -> None:
+        """Between a host of the core and its guest, in a phase that all hosts have."""
+        if sender is not None and receiver is not None:
+            if self._placement.host == sender:
+                self._send(receiver, data, span, self._itemsize)
+            elif self._placement.host == receiver:
+                self._receive(sender, data, span, self._itemsize)
+        if self._routes.core < len(self._placement.hosts):
+            self._writer.next_phase()
 
     def _deliver(self, result: Strip, out: Strip, span: Span) -> None:
         self._publish()
         self._copy(result, out, span)
 
-    def _seat(self, host: int | None, stage: int) -> int | None:
-        return None if host is None else self._routes.seat_of(host, stage)
-
     def _publish(self) -> None:
         if not self._alone:
             self._writer.next_phase(publish=True)
 
-    def _room(self, span: Span, itemsize: int, phases: int | None = None) -> Strip:
+    def _room(self, span: Span, itemsize: int) -> Strip:
         """Room that all ranks of the host can reach."""
-        if self._alone:
-            return self._private(span, itemsize)
-        spot = self._writer.shared(span.width * itemsize, phases or lifetime(self._routes))
+        spot = self._writer.shared(span.width * itemsize, lifetime(self._routes))
         return strip(spot, span.start, itemsize)
 
     def _private(self, span: Span, itemsize: int) -> Strip:
@@ -241,17 +245,10 @@ class Pipeline:
 
     def _copy(self, source: Strip, target: Strip, span: Span) -> None:
         for run in self._cut.runs(span) if source is not target else ():
-            extent = self._cut.extent(run)
-            self._writer.copy(source(run.start), target(run.start), extent, self._itemsize)
+            self._writer.copy(source(run), target(run), self._cut.extent(run), self._itemsize)
 
     def _send(self, host: int, data: Strip, span: Span, itemsize: int) -> None:
-        for spot, extent in self._messages(data, span, itemsize):
-            self._writer.send(self._cut.peers[host], spot, extent, itemsize)
+        self._writer.send(self._cut.peers[host], data(span), self._cut.extent(span), itemsize)
 
     def _receive(self, host: int, data: Strip, span: Span, itemsize: int) -> None:
-        for spot, extent in self._messages(data, span, itemsize):
-            self._writer.receive(self._cut.peers[host], spot, extent, itemsize)
-
-    def _messages(self, data: Strip, span: Span, itemsize: int) -> Iterator[tuple[Spot, Extent]]:
-        for first, extent in self._cut.extent(span).pieces(max(self._longest // itemsize, 1)):
-            yield data(span.start).plus(first * itemsize), extent
+        self._writer.receive(self._cut.peers[host], data(span), self._cut.extent(span), itemsize)

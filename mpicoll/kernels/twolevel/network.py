@@ -1,6 +1,7 @@
 """Letting compiled code call the MPI library that mpi4py has loaded."""
 
 import ctypes
+from glob import glob
 from typing import NoReturn
 
 import numpy as np
@@ -14,6 +15,12 @@ from ..native.programs import Network
 _FUNCTIONS = ("Isend", "Irecv", "Test", "Iprobe")
 _ARGUMENTS = 7
 _Function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * _ARGUMENTS)
+_RDMA_DEVICES = ("/dev/infiniband/uverbs*", "/dev/cxi[0-9]*")
+
+
+def has_rdma() -> bool:
+    """Whether this process sees an InfiniBand, RoCE, Omni-Path, EFA or Slingshot card."""
+    return any(map(glob, _RDMA_DEVICES))
 
 
 class Connection:

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from .tree import Node, Tree
 
-_MOST_GROWTH = 1.5
-"""Halving pays only while pairs of hosts hold hardly more subtrees than single ones."""
+RADIX = 8
+"""On a host, a rank waits for up to RADIX - 1 others on each level of a tree."""
+_FAN_OUT_LEVELS = 4
+"""A block of hosts hands its values to at most 2**4 times as many hosts of the next."""
 
 
 class Placement:
     """The ranks of each host, as one of them sees it. Hosts are numbered as they first appear."""
 
-    def __init__(self, names: Sequence[Hashable], rank: int) -> None:
+    def __init__(self, names: Sequence[Hashable], rank: int, radix: int = RADIX) -> None:
         by_name: dict[Hashable, list[int]] = {}
         for each, name in enumerate(names):
             by_name.setdefault(name, []).append(each)
@@ -25,6 +27,23 @@ class Placement:
         self.mates = self.hosts[self.host]
         """The ranks of this host, this one among them."""
         self.local_rank = self.mates.index(rank)
+        self.radix = radix
+
+    def branch(self, rank: int) -> list[int]:
+        """The ranks of this host that `rank` speaks for in its tree, itself first."""
+        seat, width = self.mates.index(rank), 1
+        while width < len(self.mates) and seat % (width * self.radix) == 0:
+            width *= self.radix
+        return self.mates[seat : seat + width]
+
+    @cached_property
+    def children(self) -> list[int]:
+        """The ranks that this one hears from directly."""
+        below, found = self.branch(self.rank)[1:], []
+        while below:
+            found.append(below[0])
+            below = below[len(self.branch(below[0])) :]
+        return found
 
     def ranks_on(self, hosts: Iterable[int]) -> list[int]:
         return [rank for host in hosts for rank in self.hosts[host]]
@@ -35,7 +54,9 @@ class Placement:
 
     def by_host(self) -> Tree:
         """An order in which each host is a subtree, for calls whose bits no order changes."""
-        return Tree([host << self.size.bit_length() | r for r, host in enumerate(self.host_of)])
+        seats = {rank: seat for ranks in self.hosts for seat, rank in enumerate(ranks)}
+        shift = self.size.bit_length()
+        return Tree([host << shift | seats[rank] for rank, host in enumerate(self.host_of)])
 
 
 class Round(NamedTuple):
@@ -49,24 +70,26 @@ class Round(NamedTuple):
     nodes_received: list[Node]
 
 
+class Leg(NamedTuple):
+    """The values of some subtrees at some positions of a lane, which go to or come from `host`."""
+
+    host: int
+    positions: range
+    nodes: list[Node]
+
+
 class Stage(NamedTuple):
-    """One exchange of a large call: a team of hosts splits its range, and each keeps one part."""
+    """One exchange of a large call, after which each host keeps half as many positions."""
 
-    team: list[int]
-    seat: int
-    """This host's index in the team."""
-    first: int
-    share: int
-    """Part i starts at position `first + i * share`, of one position for each host."""
-    nodes: list[list[Node]]
-    """What each of the team holds before."""
+    level: int
+    sends: list[Leg]
+    receives: list[Leg]
     merged: list[Node]
-    """What all of it hold after."""
+    """What this host holds after, if it receives."""
 
-    @property
-    def others(self) -> list[int]:
-        """The other seats, in an order that differs for each so that none is swamped."""
-        return [(self.seat + step) % len(self.team) for step in range(1, len(self.team))]
+    def leads(self, host: int, towards: int | None) -> bool:
+        """Whether, taken backwards, it brings `host` what `towards` needs. None is all hosts."""
+        return towards is None or host >> self.level == towards >> self.level
 
 
 class Routes:
@@ -74,6 +97,9 @@ class Routes:
         self.placement = placement
         self.tree = tree
         self._count = len(placement.hosts)
+        self._levels = self._count.bit_length() - 1
+        self.core = 1 << self._levels
+        """The first so many hosts each end up with one position of a lane. Others are guests."""
 
     def held_by(self, hosts: Iterable[int]) -> list[Node]:
         return self.tree.cover(self.placement.ranks_on(hosts))
@@ -110,46 +136,63 @@ class Routes:
 
     @cached_property
     def stages(self) -> list[Stage]:
-        """Recursive halving as far as it goes, then one exchange among all that are left."""
-        host, stages, first = self.placement.host, [], 0
-        for span, radix in self._splits:
-            seat, share = host // span % radix, self._count // (span * radix)
-            team = [host + (other - seat) * span for other in range(radix)]
-            nodes = [self._held_around(each, span) for each in team]
-            stages.append(
-                Stage(team, seat, first, share, nodes, self._held_around(host, span * radix))
-            )
-            first += seat * share
-        return stages
+        """Recursive halving in binary blocks: 13 hosts are blocks of 8, 4 and 1.
+
+        A block and all after it are a subtree of the order. Once it has halved as far as it can,
+        it hands its values to the first hosts of the block before, which carry them from there.
+        So each host sends its array once, in a few messages, whatever the number of hosts.
+        """
+        return [self._stage(self.placement.host, level) for level in range(self._levels)]
 
     @cached_property
     def owners(self) -> list[int]:
         """For each position, the host that has it after the last stage."""
+        return sorted(range(self.core), key=lambda host: self._kept(host, self._levels).start)
 
-        def seats(host: int) -> list[int]:
-            return [host // span % radix for span, radix in self._splits]
+    @property
+    def pair(self) -> tuple[int, int | None]:
+        """The host whose position has this one's blocks, and the guest that shares it."""
+        owner = self.placement.host % self.core
+        return owner, owner + self.core if owner + self.core < self._count else None
 
-        return sorted(range(self._count), key=seats)
+    def _stage(self, host: int, level: int) -> Stage:
+        block, after = self._block(host), level + 1
+        if 1 << level < len(block):
+            partner, kept = host ^ 1 << level, self._kept(host, after)
+            sends = [Leg(partner, self._kept(partner, after), self._held(host, level))]
+            receives = [Leg(partner, kept, self._held(partner, level))]
+            if self._handed_over(block.stop) == after and host - block.start < 1 << after:
+                guests = self._block(block.stop)
+                tail = self.held_by(range(block.stop, self._count))
+                receives.append(Leg(guests[host % len(guests)], kept, tail))
+            return Stage(level, sends, receives, self._held(host, after))
+        if self._handed_over(host) != after:
+            return Stage(level, [], [], [])
+        tail = self.held_by(range(block.start, self._count))
+        takers = self._block(block.start - 1)[host % len(block) : 1 << after : len(block)]
+        return Stage(level, [Leg(each, self._kept(each, after), tail) for each in takers], [], [])
 
-    def seat_of(self, host: int, stage: int) -> int:
-        span, radix = self._splits[stage]
-        return host // span % radix
+    def _block(self, host: int) -> range:
+        bits = (self._count ^ host).bit_length() - 1
+        return range(host >> bits << bits, (host >> bits) + 1 << bits)
 
-    @cached_property
-    def _splits(self) -> list[tuple[int, int]]:
-        """For each stage, how many neighbouring hosts are already reduced, and its team's size."""
+    def _handed_over(self, guest: int) -> int:
+        """After how many stages the block before has the values of `guest`, if there is such."""
+        if guest == self._count:
+            return self._levels + 1
+        block = self._block(guest)
+        before = self._block(block.start - 1)
+        return min(len(before), len(block) << _FAN_OUT_LEVELS).bit_length() - 1
 
-        def mean_nodes(span: int) -> float:
-            starts = range(0, self._count, span)
-            return sum(len(self._held_around(host, span)) for host in starts) / len(starts)
+    def _kept(self, host: int, level: int) -> range:
+        """The positions of `host` after `level` stages."""
+        first = sum(self.core >> bit + 1 for bit in range(level) if host >> bit & 1)
+        return range(first, first + (self.core >> level))
 
-        splits, span, most = [], 1, _MOST_GROWTH * mean_nodes(1)
-        while span < self._count:
-            left = self._count // span
-            radix = 2 if left % 2 == 0 and mean_nodes(2 * span) <= most else left
-            splits.append((span, radix))
-            span *= radix
-        return splits
-
-    def _held_around(self, host: int, span: int) -> list[Node]:
-        return self.held_by(range(host - host % span, host - host % span + span))
+    def _held(self, host: int, level: int) -> list[Node]:
+        """The subtrees of `host` after `level` stages."""
+        block, first = self._block(host), host >> level << level
+        hosts = [*range(first, first + (1 << level))]
+        if first == block.start and level >= self._handed_over(block.stop):
+            hosts += range(block.stop, self._count)
+        return self.held_by(hosts)

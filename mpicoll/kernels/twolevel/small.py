@@ -1,19 +1,20 @@
 """Small calls, which ride on the agreement.
 
-Each rank leaves a note and its input for its host's first rank. Those leaders exchange what they
-know for ceil(log2 hosts) rounds, and leave the verdict and the result for their hosts. Who talks to
-whom never depends on the call, so ranks that disagree still meet.
+Notes and inputs go up a tree on each host, to its first rank. Those leaders exchange what they know
+for ceil(log2 hosts) rounds, and leave the verdict and the result for their hosts. Who talks to whom
+never depends on the call, so ranks that disagree still meet.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Protocol
 
-from ...backend import Call
 from ..native.programs import AWAIT, CHECK, IN_OUT, IN_X, NOTE_BYTES, SIGNAL, STAMP
 from ..native.records import WORD
 from .folding import Folder
+from .lengths import Amount, Outline
 from .routes import Round, Routes
+from .tree import Node
 from .writer import Buffer, Extent, Spot, Writer, fixed
 
 SLOT_HEADER = NOTE_BYTES + 2 * WORD
@@ -24,13 +25,13 @@ _X, _OUT = Spot(Buffer(IN_X, 0)), Spot(Buffer(IN_OUT, 0))
 class Cargo(Protocol):
     """What rides along. The board is where the leader leaves the result."""
 
-    def deposit(self, slot: Spot) -> None:
-        """Leave this rank's input for the leader."""
+    def collect(self, slots: dict[int, Spot], own: Spot) -> None:
+        """Take in this rank's input, and what its children have left. A leader owns the board."""
 
-    def collect(self, slots: dict[int, Spot], board: Spot) -> None:
-        """On the leader: take in its own input, and what the others have left."""
+    def deposit(self, own: Spot) -> None:
+        """Leave all that for this rank's parent."""
 
-    def pack(self, round: Round, outbox: Spot) -> int:
+    def pack(self, round: Round, outbox: Spot) -> Amount:
         """Returns the payload's length."""
 
     def unpack(self, round: Round, inbox: Spot) -> None: ...
@@ -40,6 +41,14 @@ class Cargo(Protocol):
 
     def withdraw(self, board: Spot) -> None:
         """Take this rank's result."""
+
+
+def most_nodes(routes: Routes) -> int:
+    """The most subtrees that this rank passes on at once."""
+    placement = routes.placement
+    if placement.local_rank:
+        return len(routes.tree.cover(placement.branch(placement.rank)))
+    return max((len(round.nodes_sent) for round in routes.rounds), default=1)
 
 
 def write(writer: Writer, routes: Routes, cargo: Cargo, capacity: int) -> None:
@@ -58,15 +67,16 @@ def write(writer: Writer, routes: Routes, cargo: Cargo, capacity: int) -> None:
         writer.mark(AWAIT, note.plus(NOTE_BYTES))
         writer.mark(CHECK, note)
 
+    for child in placement.children:
+        hear(notes[child])
+    slots = {child: notes[child].plus(SLOT_HEADER) for child in placement.children}
+    cargo.collect(slots, own.plus(SLOT_HEADER))
     if placement.local_rank:
         cargo.deposit(own.plus(SLOT_HEADER))
         tell()
         hear(leader)
         cargo.withdraw(board)
         return
-    for mate in placement.mates[1:]:
-        hear(notes[mate])
-    cargo.collect({mate: notes[mate].plus(SLOT_HEADER) for mate in placement.mates[1:]}, board)
     for round in routes.rounds:
         inbox, outbox = (writer.private(NOTE_BYTES + capacity) for _ in range(2))
         length = cargo.pack(round, outbox.plus(NOTE_BYTES))
@@ -85,32 +95,26 @@ def write(writer: Writer, routes: Routes, cargo: Cargo, capacity: int) -> None:
 class Partials:
     """A reduction's cargo: the value of each subtree that a host can work out."""
 
-    def __init__(self, writer: Writer, routes: Routes, call: Call) -> None:
+    def __init__(self, writer: Writer, routes: Routes, call: Outline) -> None:
         placement, tree = routes.placement, routes.tree
         self._writer, self._placement, self._tree, self._call = writer, placement, tree, call
         self._folder = Folder(writer, tree, call)
-        self._extent = Extent(call.block * (placement.size if call.collective.splits else 1))
+        self._extent = Extent(call.input_length)
         self._values = {tree.leaf(placement.rank): _X}
         self._wanted = not call.collective.to_root or call.root == placement.rank
 
-    def deposit(self, slot: Spot) -> None:
-        self._writer.copy(_X, slot, self._extent, self._call.dtype.itemsize)
+    def collect(self, slots: dict[int, Spot], own: Spot) -> None:
+        for child, slot in slots.items():
+            self._read(self._tree.cover(self._placement.branch(child)), slot)
 
-    def collect(self, slots: dict[int, Spot], board: Spot) -> None:
-        self._values |= {self._tree.leaf(rank): slot for rank, slot in slots.items()}
+    def deposit(self, own: Spot) -> None:
+        self._write(self._tree.cover(self._placement.branch(self._placement.rank)), own)
 
-    def pack(self, round: Round, outbox: Spot) -> int:
-        length = 0
-        for node in round.nodes_sent:
-            self._folder.fold(node, self._values, self._extent, outbox.plus(length))
-            self._values[node] = outbox.plus(length)
-            length += self._extent.width * self._folder.itemsize(node)
-        return length
+    def pack(self, round: Round, outbox: Spot) -> Amount:
+        return self._write(round.nodes_sent, outbox)
 
     def unpack(self, round: Round, inbox: Spot) -> None:
-        for node in round.nodes_received:
-            self._values[node] = inbox
-            inbox = inbox.plus(self._extent.width * self._folder.itemsize(node))
+        self._read(round.nodes_received, inbox)
 
     def conclude(self, board: Spot) -> bool:
         call, mates = self._call, self._placement.mates
@@ -125,95 +129,85 @@ class Partials:
     def withdraw(self, board: Spot) -> None:
         if self._wanted:
             itemsize, own = self._call.dtype.itemsize, self._call.sends[self._placement.rank]
-            source = board.plus(own.start * itemsize)
-            self._writer.copy(source, _OUT, Extent(self._call.block), itemsize)
+            self._writer.copy(board.plus(own.start * itemsize), _OUT, Extent(own.length), itemsize)
+
+    def _write(self, nodes: list[Node], box: Spot) -> Amount:
+        length: Amount = 0
+        for node in nodes:
+            self._folder.fold(node, self._values, self._extent, box.plus(length))
+            self._values[node] = box.plus(length)
+            length += self._extent.width * self._folder.itemsize(node)
+        return length
+
+    def _read(self, nodes: list[Node], box: Spot) -> None:
+        for node in nodes:
+            self._values[node] = box
+            box = box.plus(self._extent.width * self._folder.itemsize(node))
 
 
 class Parcels:
     """A move's cargo: each sender's input, with every part padded to the longest."""
 
-    def __init__(self, writer: Writer, routes: Routes, call: Call) -> None:
+    def __init__(self, writer: Writer, routes: Routes, call: Outline) -> None:
         placement = routes.placement
         self._writer, self._placement, self._call = writer, placement, call
-        self._block = call.block * call.dtype.itemsize
         order = placement.ranks_on(range(len(placement.hosts)))
-        lengths = [self._length(rank) for rank in order]
-        self._starts = dict(zip(order, accumulate(lengths, initial=0), strict=False))
+        starts = accumulate(map(self._blocks, order), initial=0)
+        self._starts = dict(zip(order, starts, strict=False))
+        """Where each rank's parcel is on the board, in blocks."""
         self._board = fixed(0)
 
     @staticmethod
-    def board_bytes(call: Call) -> int:
+    def board_bytes(call: Outline) -> Amount:
         size, collective = len(call.sends), call.collective
-        parts = (1 if collective.from_root else size) * (size if collective.splits else 1)
-        return parts * call.block * call.dtype.itemsize
+        return call.block * (1 if collective.from_root else size) * (size**collective.splits)
 
-    def deposit(self, slot: Spot) -> None:
-        call, itemsize = self._call, self._call.dtype.itemsize
-        parts = call.sends if call.collective.splits else [call.sends[call.root]]
-        self._copy(
-            _X,
-            slot,
-            (
-                (part.start * itemsize, index * self._block, (part.stop - part.start) * itemsize)
-                for index, part in enumerate(parts)
-            ),
-        )
+    def collect(self, slots: dict[int, Spot], own: Spot) -> None:
+        call, placement, rank = self._call, self._placement, self._placement.rank
+        # Any other rank's slot has just its branch's stretch of the board.
+        first = self._starts[rank] if placement.local_rank else 0
+        self._board = own.plus(call.block * -first)
+        parts = call.sends if call.collective.splits else call.sends[call.root :][:1]
+        places = enumerate(parts, self._starts[rank])
+        runs = ((part.start, call.block * place, part.length) for place, part in places)
+        self._writer.copy_runs(_X, self._board, runs)
+        for child, slot in slots.items():
+            length = call.block * sum(map(self._blocks, placement.branch(child)))
+            target = self._board.plus(call.block * self._starts[child])
+            self._writer.copy(slot, target, Extent(length), 1)
 
-    def collect(self, slots: dict[int, Spot], board: Spot) -> None:
-        self._board = board
-        self.deposit(board.plus(self._starts[self._placement.rank]))
-        for rank, slot in slots.items():
-            self._copy(slot, board, [(0, self._starts[rank], self._length(rank))])
+    def deposit(self, own: Spot) -> None:
+        """It is there already."""
 
-    def pack(self, round: Round, outbox: Spot) -> int:
+    def pack(self, round: Round, outbox: Spot) -> Amount:
         runs = list(self._in_message(round.hosts_sent))
-        self._copy(self._board, outbox, runs)
+        self._writer.copy_runs(self._board, outbox, runs)
         return sum(length for *_, length in runs)
 
     def unpack(self, round: Round, inbox: Spot) -> None:
         runs = self._in_message(round.hosts_received)
-        self._copy(inbox, self._board, ((at, start, length) for start, at, length in runs))
+        self._writer.copy_runs(inbox, self._board, ((at, start, n) for start, at, n in runs))
 
     def conclude(self, board: Spot) -> bool:
         return False
 
     def withdraw(self, board: Spot) -> None:
-        call, itemsize = self._call, self._call.dtype.itemsize
-        own = self._placement.rank * self._block if call.collective.splits else 0
-        self._copy(
-            board,
-            _OUT,
-            (
-                (
-                    self._starts[rank] + own,
-                    part.start * itemsize,
-                    (part.stop - part.start) * itemsize,
-                )
-                for rank, part in enumerate(call.receives)
-            ),
-        )
+        call = self._call
+        own = self._placement.rank if call.collective.splits else 0
+        parts = enumerate(call.receives)
+        runs = ((call.block * (self._starts[rank] + own), *part) for rank, part in parts)
+        self._writer.copy_runs(board, _OUT, runs)
 
-    def _length(self, sender: int) -> int:
+    def _blocks(self, sender: int) -> int:
         collective = self._call.collective
         if collective.from_root and sender != self._call.root:
             return 0
-        return self._block * (self._placement.size if collective.splits else 1)
+        return self._placement.size if collective.splits else 1
 
-    def _in_message(self, hosts: list[int]) -> Iterator[tuple[int, int, int]]:
-        """Where each of the hosts' parcels is on the board and in a message, and its length."""
-        at = 0
-        for rank in self._placement.ranks_on(hosts):
-            yield self._starts[rank], at, (length := self._length(rank))
-            at += length
-
-    def _copy(self, source: Spot, target: Spot, runs: Iterable[tuple[int, int, int]]) -> None:
-        """Copy each run of (source offset, target offset, length), joining those that touch."""
-        joined: list[list[int]] = []
-        for origin, destination, length in runs:
-            last = joined[-1] if joined else None
-            if last and (origin, destination) == (last[0] + last[2], last[1] + last[2]):
-                last[2] += length
-            elif length:
-                joined.append([origin, destination, length])
-        for origin, destination, length in joined:
-            self._writer.copy(source.plus(origin), target.plus(destination), Extent(length), 1)
+    def _in_message(self, hosts: list[int]) -> Iterator[tuple[Amount, Amount, Amount]]:
+        """Where each host's parcels are on the board and in a message, and their length."""
+        at, block = 0, self._call.block
+        for ranks in (self._placement.hosts[host] for host in hosts):
+            count = sum(map(self._blocks, ranks))
+            yield block * self._starts[ranks[0]], block * at, block * count
+            at += count

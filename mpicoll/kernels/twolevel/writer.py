@@ -1,6 +1,6 @@
 """Writing one rank's program for a call: its steps, and the buffers that they use."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,8 +17,11 @@ from ..native.programs import (
     RECEIVE,
     SEND,
     SIGNAL,
+    UNBOUND,
 )
 from ..native.records import LINE, WORD
+from .lengths import Amount, link, most
+from .routes import Placement
 
 ENDLESS = 1 << 62
 
@@ -28,10 +31,10 @@ class Buffer:
     """Memory in which chunk c lies at `start + c % period * stride`."""
 
     base: int
-    start: int
-    stride: int = 0
+    start: Amount
+    stride: Amount = 0
     period: int = ENDLESS
-    born: int | None = None
+    born: Amount | None = None
     """The phase that made it, if it is private. Its last use then sets its period."""
 
 
@@ -39,25 +42,18 @@ class Spot(NamedTuple):
     """A byte of a buffer."""
 
     buffer: Buffer
-    offset: int = 0
+    offset: Amount = 0
 
-    def plus(self, nbytes: int) -> "Spot":
+    def plus(self, nbytes: Amount) -> "Spot":
         return Spot(self.buffer, self.offset + nbytes)
 
 
 class Extent(NamedTuple):
     """Of chunk c, `min(width, limit - c * stride)` elements."""
 
-    width: int
-    limit: int = ENDLESS
-    stride: int = 0
-
-    def pieces(self, most: int) -> Iterator[tuple[int, "Extent"]]:
-        """The fewest nearly equal extents of up to `most` elements, each with its first index."""
-        count = -(-self.width // most)
-        for piece in range(count):
-            start, stop = (self.width * edge // count for edge in (piece, piece + 1))
-            yield start, Extent(stop - start, self.limit - start, self.stride)
+    width: Amount
+    limit: Amount = ENDLESS
+    stride: Amount = 0
 
 
 class Site(NamedTuple):
@@ -65,22 +61,26 @@ class Site(NamedTuple):
 
     addresses: Sequence[tuple[int, int]]
     """For each rank, its MPI rank and the tag that it receives on."""
-    rank: int
     flags: dict[int, int]
     """For each rank of this host, the address of its shared count of beats."""
     slots: dict[int, int]
     """For each rank of this host, the address of its shared room for a small call."""
+    rooms: dict[int, range]
+    """For each rank of this host, the addresses of shared room that only it writes to."""
     staging: range
-    """The addresses of the host's shared room for large calls."""
+    """The addresses of the room for large calls that all of the host write to."""
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
+    """A `programs.Step` whose buffers have no addresses yet."""
+
     action: int
-    phase: int
+    phase: Amount
     subject: int
     detail: int
     extent: Extent
     scale: int
+    longest: int
     spots: tuple[Spot, ...]
 
 
@@ -98,26 +98,50 @@ def fixed(address: int) -> Spot:
 class Writer:
     """The steps for one chunk. Chunks follow each other a phase apart, so phases overlap."""
 
-    def __init__(self, site: Site, chunks: int = 1) -> None:
-        self.site = site
-        self.chunks = chunks
-        self.phase = 0
+    def __init__(
+        self, site: Site, placement: Placement, chunks: Amount = 1, longest: int = ENDLESS
+    ) -> None:
+        """What is sent goes in nearly equal messages of up to `longest` bytes."""
+        self.site, self._placement = site, placement
+        self.chunks, self._most_chunks = chunks, most(chunks)
+        self._longest = longest
+        self.phase: Amount = 0
         self._drained = False
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self._private: list[Buffer] = []
-        self._unfinished: list[Step] = []
+        self._unfinished: list[Instruction] = []
         self._staged = site.staging.start
 
-    def private(self, nbytes: int) -> Spot:
-        self._private.append(Buffer(ABSOLUTE, 0, whole_lines(nbytes), 1, self.phase))
+    def private(self, nbytes: Amount) -> Spot:
+        self._private.append(Buffer(ABSOLUTE, 0, whole_lines(most(nbytes)), 1, self.phase))
         return Spot(self._private[-1])
 
-    def shared(self, nbytes: int, phases: int) -> Spot:
+    def shared(self, nbytes: Amount, phases: int) -> Spot:
         """Room that lasts for `phases`. All ranks of the host must ask for the same, in order."""
-        buffer = Buffer(ABSOLUTE, self._staged, whole_lines(nbytes), min(phases, self.chunks))
-        self._staged += buffer.stride * buffer.period
-        assert self._staged <= self.site.staging.stop
-        return Spot(buffer)
+        if len(self._placement.mates) == 1:
+            return self.private(nbytes)
+        spot, self._staged = self._carve(
+            range(self._staged, self.site.staging.stop), nbytes, phases
+        )
+        return spot
+
+    def room_of(self, mate: int, nbytes: Amount, phases: int) -> Spot:
+        """A program's one buffer in the memory of `mate`, which writes it for the others."""
+        return self._carve(self.site.rooms[mate], nbytes, phases)[0]
+
+    def copy_runs(
+        self, source: Spot, target: Spot, runs: Iterable[tuple[Amount, Amount, Amount]]
+    ) -> None:
+        """Copy each run of (source offset, target offset, bytes), joining those that touch."""
+        joined: list[list[Amount]] = []
+        for origin, destination, length in runs:
+            last = joined[-1] if joined else None
+            if last and (origin, destination) == (last[0] + last[2], last[1] + last[2]):
+                last[2] += length
+            elif length:
+                joined.append([origin, destination, length])
+        for origin, destination, length in joined:
+            self.copy(source.plus(origin), target.plus(destination), Extent(length), 1)
 
     def copy(self, source: Spot, target: Spot, extent: Extent, itemsize: int) -> None:
         self._add(COPY, (source, target), extent, itemsize)
@@ -131,10 +155,8 @@ class Writer:
         self._begin(SEND, data, extent, itemsize, *self.site.addresses[peer])
 
     def receive(self, peer: int, data: Spot, extent: Extent, itemsize: int) -> None:
-        addresses = self.site.addresses
-        self._begin(
-            RECEIVE, data, extent, itemsize, addresses[peer][0], addresses[self.site.rank][1]
-        )
+        addresses, rank = self.site.addresses, self._placement.rank
+        self._begin(RECEIVE, data, extent, itemsize, addresses[peer][0], addresses[rank][1])
 
     def finish(self) -> None:
         """Wait for the sends and receives that have begun."""
@@ -149,7 +171,7 @@ class Writer:
 
     def next_phase(self, publish: bool = False) -> None:
         """Finish what has begun, a beat later. To `publish`, wait until the host has got here."""
-        if publish and self.chunks == 1:
+        if publish and self._most_chunks == 1:
             self._meet()
         self.phase += 1
         self.finish()
@@ -157,39 +179,55 @@ class Writer:
     def drain(self) -> None:
         """Let the steps that follow run once, when all chunks have passed."""
         self.phase += self.chunks
-        self._drained = True
+        self._drained, self._longest = True, ENDLESS
 
-    def pack(self, scratch: Callable[[int], int]) -> tuple[np.ndarray, int]:
-        """The steps' words, and the number of beats. `scratch(nbytes)` is an address to work at."""
-        beats = self.phase + (1 if self._drained else self.chunks)
-        if self.chunks > 1:
+    @property
+    def beats(self) -> Amount:
+        return self.phase + (1 if self._drained else self.chunks)
+
+    def pack(self, scratch: Callable[[int], int]) -> tuple[np.ndarray, np.ndarray]:
+        """The program's words and terms. `scratch(nbytes)` is an address to work at."""
+        words: list[Amount] = [1, UNBOUND, 0, self.chunks, self.beats]
+        words += [0] * len(self._placement.mates)
+        if self._most_chunks > 1:
             # With the host's ranks in step, no chunk takes the place of one that is still read.
             self.phase = EVERY_BEAT
             self._meet()
-        address = scratch(sum(buffer.stride * buffer.period for buffer in self._private))
+        address = scratch(sum(most(buffer.stride) * buffer.period for buffer in self._private))
         for buffer in self._private:
             buffer.start = address
-            address += buffer.stride * buffer.period
-        words: list[int] = []
-        for action, phase, subject, detail, extent, scale, spots in self.steps:
-            words += (action, phase, subject, detail, *extent, scale)
+            address += most(buffer.stride) * buffer.period
+        for action, phase, subject, detail, extent, scale, longest, spots in self.steps:
+            words += (action, phase, subject, detail, *extent, scale, longest)
             for buffer, offset in spots:
                 words += (buffer.base, buffer.start + offset, buffer.stride, buffer.period)
             words += (ABSOLUTE, 0, 0, 1) * (PLACES - len(spots))
-        return np.array(words, np.int64), beats
+        return link(words)
+
+    def _carve(self, room: range, nbytes: Amount, phases: int) -> tuple[Spot, int]:
+        """A buffer at the start of `room`, and where it ends."""
+        stride, period = whole_lines(most(nbytes)), min(phases, self._most_chunks)
+        assert stride * period <= len(room)
+        return Spot(Buffer(ABSOLUTE, room.start, stride, period)), room.start + stride * period
 
     def _meet(self) -> None:
-        flags, rank = self.site.flags, self.site.rank
+        """A few ranks watch each other. More report up a tree, and watch its top."""
+        placement, flags = self._placement, self.site.flags
+        is_flat = len(flags) <= placement.radix
         if len(flags) > 1:
-            self.mark(SIGNAL, fixed(flags[rank]))
-            for mate in flags.keys() - {rank}:
-                self.mark(AWAIT, fixed(flags[mate]))
+            for child in () if is_flat else placement.children:
+                self.mark(AWAIT, fixed(flags[child]))
+            self.mark(SIGNAL, fixed(flags[placement.rank]))
+            for mate in placement.mates if is_flat else placement.mates[:1]:
+                if mate != placement.rank:
+                    self.mark(AWAIT, fixed(flags[mate]))
 
     def _begin(
         self, action: int, data: Spot, extent: Extent, itemsize: int, peer: int, tag: int
     ) -> None:
         if extent.width and itemsize:
-            self._add(action, (data, self.private(WORD)), extent, itemsize, peer, tag)
+            requests = self.private(WORD * -(-most(extent.width) * itemsize // self._longest))
+            self._add(action, (data, requests), extent, itemsize, peer, tag)
             self._unfinished.append(self.steps[-1])
 
     def _add(
@@ -203,8 +241,9 @@ class Writer:
     ) -> None:
         if not (extent.width and scale):
             return
-        if self.chunks > 1:
+        if self._most_chunks > 1:
             for buffer, _ in spots:
                 if buffer.born is not None:
-                    buffer.period = min(self.phase - buffer.born + 1, self.chunks)
-        self.steps.append(Step(action, self.phase, subject, detail, extent, scale, spots))
+                    buffer.period = min(most(self.phase - buffer.born) + 1, self._most_chunks)
+        step = Instruction(action, self.phase, subject, detail, extent, scale, self._longest, spots)
+        self.steps.append(step)

@@ -42,6 +42,20 @@ def check_all(comm, lengths):
     for _ in range(4):
         assert_same(comm.allreduce(inputs[comm.rank]), expected(comm, "allreduce", inputs))
         comm.barrier()
+    check_shared_arrays(comm)
+
+
+def check_shared_arrays(comm):
+    """On all hosts, on the first only, and on all ranks but the first."""
+    whole = comm.empty(20_000, np.float32)
+    for turn, is_shared in enumerate(
+        [True, True, comm.hosts[comm.rank] == comm.hosts[0], comm.rank]
+    ):
+        inputs = [values((5_000 + turn,), np.float32, rank, turn) for rank in range(comm.size)]
+        x = (whole if is_shared else whole.copy())[comm.rank + turn :][: 5_000 + turn]
+        x[:] = inputs[comm.rank]
+        found = comm.allreduce(x, out=x if turn else None)
+        assert_same(found, expected(comm, "allreduce", inputs))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What can happen to two hosts of two ranks: `situations.py NAME...` runs those functions."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -15,6 +16,7 @@ import pytest
 
 import mpicoll
 from benchmarks.namespaces import INTERFACE
+from mpicoll.kernels.native import mapping
 from mpicoll.transport.processes import Process
 from tests.ranks.checks import REPEATS, assert_same, everyone, expected
 
@@ -44,6 +46,41 @@ def shared_memory_stays_inside_a_host(world):
             assert piped == [comm.hosts[rank] == comm.hosts[comm.rank] for rank in peers]
 
 
+def new_lengths_and_counts_need_no_new_program(world):
+    rank, size = world.rank, world.size
+
+    def check(name, inputs, *arguments, **options):
+        found = getattr(world, name)(inputs[rank], *arguments)
+        assert_same(found, expected(world, name, inputs, **options), name)
+
+    def check_all(longest, turn):
+        inputs = everyone(world, (longest * size,), seed=turn)
+        for name in ("allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall"):
+            check(name, inputs)
+        counts = np.roll([longest, 0, longest // (2 + turn), 1], turn).tolist()
+        check("allgatherv", [x[:count] for x, count in zip(inputs, counts, strict=True)])
+        inputs = [x[: sum(counts)] for x in inputs]
+        check("reduce_scatterv", inputs, counts, counts=counts)
+        table = [np.roll(counts, each).tolist() for each in range(size)]
+        check("alltoallv", inputs, table[rank], counts=table)
+
+    for power in (8, 512, 8 << 10, 128 << 10):
+        check_all(power + 1, 0)
+        with mock.patch.object(type(world._engine.channel), "plan", side_effect=AssertionError):
+            for turn, longest in enumerate((2 * power - 1, power + 2, power * 3 // 2), 1):
+                check_all(longest, turn)
+
+
+def shared_arrays_are_reduced_where_they_lie(world):
+    with world.dup() as comm:
+        inputs, x = everyone(comm, (LENGTHS[1],)), comm.empty(LENGTHS[1], np.float32)
+        x[:] = inputs[comm.rank]
+        room = comm._engine.channel._plans._site.rooms[comm.rank]
+        for given, is_copied in ((x, False), (x.copy(), True)):
+            assert_same(comm.allreduce(given), expected(comm, "allreduce", inputs))
+            assert any(ctypes.string_at(room.start, x.nbytes)) == is_copied
+
+
 def mismatches_leave_the_ring_working(world):
     small, large = (check_sum(world, length) for length in LENGTHS)
     odd_calls = [
@@ -69,8 +106,8 @@ def mismatches_leave_the_ring_working(world):
 
 
 def all_fall_back_with_one_host(world):
-    refusal = OSError(38, "Function not implemented") if world.rank == 2 else os.memfd_create
-    with mock.patch("os.memfd_create", side_effect=refusal):
+    refusal = OSError(38, "Function not implemented") if world.rank == 2 else mapping.memory_file
+    with mock.patch.object(mapping, "memory_file", side_effect=refusal):
         with pytest.raises(mpicoll.UnavailableError, match="not implemented"):
             world.dup(backend="twolevel")
         comm = world.dup()

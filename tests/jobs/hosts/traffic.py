@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import mpicoll
+from benchmarks.paper_cluster import PaperCluster
+from mpicoll.kernels.twolevel.network import has_rdma
 from tests.jobs.hosts import costs
 from tests.jobs.hosts.layouts import laid_out
 
-SMALL, LARGE = 96, 3 << 20
+SMALL, SHORT, LARGE = 96, 4 << 10, 3 << 20
 
 
 def counted(comm, call):
@@ -42,35 +44,31 @@ def check_small(comm, hosts):
 
 
 def check_large(comm, hosts):
-    x, share, rounds = np.ones(LARGE // 4, np.float32), costs.share(hosts), costs.rounds(hosts)
+    """Also that the programs as read on paper send just what the compiled ones do."""
+    x, share = np.ones(LARGE // 4, np.float32), costs.share(hosts)
+    paper = PaperCluster(comm.hosts, has_rdma=has_rdma())
 
-    def costs_of(call, barriers=1 + (comm.local_size == 1)):
-        """Each host's messages and bytes beside barriers, and the chunks times the lanes."""
-        messages, sent = counted(comm, call)
-        chunks = [*comm._engine.channel._plans._programs.values()][-1].chunks
-        notes = barriers * rounds
-        return messages - notes, sent - notes * costs.NOTE, chunks * comm.local_size
+    def arrays_sent(name, x, block, **options):
+        messages, sent = counted(comm, lambda: getattr(comm, name)(x, **options))
+        for host, ranks in enumerate(paper.planners[0].placement.hosts):
+            read = paper.sent(ranks, name, block, **options)
+            assert (messages[host], sent[host]) == (len(read), sum(read)), name
+        return sent / LARGE
 
     def near(arrays):
-        return pytest.approx(arrays * LARGE, rel=0.01)
+        return pytest.approx(arrays, rel=0.01)
 
-    once, part = costs.scatter_parts(hosts), x[: len(x) // comm.size]
-    for call, parts, arrays in [
-        (lambda: comm.allreduce(x), costs.allreduce_parts(hosts), 2 * share),
-        (lambda: comm.reduce_scatter(x), once, share),
-        (lambda: comm.allgather(part), once, share),
-    ]:
-        messages, sent, turns = costs_of(call)
-        assert sent == near(arrays)
-        assert all(map(costs.are_messages_for, messages, [parts * turns] * hosts, sent))
-    messages, sent, turns = costs_of(lambda: comm.alltoall(x), barriers=2)
-    assert set(messages) == {(comm.size - comm.local_size) * turns}
-    assert sent == near(comm.local_size * share)
-    messages, sent, turns = costs_of(lambda: comm.broadcast(x, root=1))
-    assert max(messages) == min(2, hosts - 1) * turns
+    block, is_even = len(x) // comm.size, hosts.bit_count() == 1
+    sent = arrays_sent("allreduce", x, len(x))
+    assert sum(sent) == near(2 * (hosts - 1)) and max(sent) <= (2 * share if is_even else 2) + 0.01
+    for name, given in (("reduce_scatter", x), ("allgather", x[:block])):
+        sent = arrays_sent(name, given, block)
+        assert sent == near(share) if is_even else max(sent) <= 1 + 2 / hosts
+    assert arrays_sent("alltoall", x, block) == near(comm.local_size * share)
+    arrays_sent("alltoall", x[: comm.size * SHORT // 4], SHORT // 4)
+    sent = arrays_sent("broadcast", x, len(x), root=1)
     assert sum(sent) == near(hosts - 1) and max(sent) == near(min(2, hosts - 1))
-    messages, sent, turns = costs_of(lambda: comm.reduce(x, root=1))
-    assert max(messages) <= (once + 1) * turns and max(sent) <= (share + 0.51) * LARGE
+    assert max(arrays_sent("reduce", x, len(x), root=1)) <= 1.51
 
 
 if __name__ == "__main__":

@@ -8,29 +8,37 @@ from llvmlite import ir
 from ..programs import (
     APPLY,
     AWAIT,
+    BEATS,
+    BLOCK,
     CHECK,
+    CHUNKS,
     EVERY_BEAT,
     FINISH,
+    GUARD,
+    HEAD_WORDS,
     IN_OUT,
+    IN_PLACE,
     IN_X,
     PLACES,
-    RECEIVE,
     SEND,
     SIGNAL,
     STAMP,
+    Location,
     Network,
-    Place,
     Program,
     Step,
+    Term,
 )
 from ..records import WORD, Frame, Host
-from ..schedules import Plan
+from ..schedules import Plan, Region
+from .announcing import _find_region
 from .doorbell import wake_all
 from .language import I64, address_of, compiled, primitive, view_as
 from .machine import (
     I32,
     Builder,
     copy,
+    fence,
     load,
     load_acquire,
     pointer,
@@ -42,17 +50,14 @@ from .steps import AGREED, DISAGREED, RAISED
 from .vectors import apply
 from .waiting import end_wait, in_python, linger, pause_briefly, release_gil
 
-_PLACES_AT, _PLACE_BYTES = ctypes.sizeof(Step), ctypes.sizeof(Place)
+_PLACES_AT, _PLACE_BYTES = ctypes.sizeof(Step), ctypes.sizeof(Location)
 _STEP_BYTES = _PLACES_AT + PLACES * _PLACE_BYTES
 _DONE_AT = Network.done.offset  # type: ignore[attr-defined]
+_TERM_BYTES = ctypes.sizeof(Term)
 _MOST_ARGUMENTS = 7
 
-_as_network, _as_program, _as_step, _as_place = (
-    view_as(Network),
-    view_as(Program),
-    view_as(Step),
-    view_as(Place),
-)
+_as_network, _as_program, _as_term = view_as(Network), view_as(Program), view_as(Term)
+_as_step, _as_location, _as_region = view_as(Step), view_as(Location), view_as(Region)
 
 
 @primitive
@@ -129,7 +134,7 @@ def _await(host: Host, frame: Frame, network: Network, flag: int) -> bool:
 
 @compiled
 def _address(frame: Frame, step: Step, index: int, chunk: int) -> int:
-    place = _as_place(address_of(step) + _PLACES_AT + index * _PLACE_BYTES)
+    place = _as_location(address_of(step) + _PLACES_AT + index * _PLACE_BYTES)
     base = frame.x if place.base == IN_X else frame.out if place.base == IN_OUT else 0
     turn = chunk if chunk < place.period else chunk % place.period
     return base + place.offset + turn * place.stride
@@ -148,6 +153,25 @@ def _compute(frame: Frame, step: Step, chunk: int, count: int) -> None:
 
 
 @compiled
+def _transfer(
+    host: Host, frame: Frame, network: Network, step: Step, chunk: int, nbytes: int
+) -> bool:
+    """Begin or finish the fewest nearly equal messages that hold `nbytes`."""
+    data, each = _address(frame, step, 0, chunk), nbytes
+    request = data if step.action == FINISH else _address(frame, step, 1, chunk)
+    if nbytes > step.longest:
+        each = (nbytes - 1) // ((nbytes - 1) // step.longest + 1) + 1
+    while nbytes > 0:
+        if step.action == FINISH:
+            if not _finish(host, frame, network, request):
+                return False
+        elif not _begin(host, frame, network, step, data, min(each, nbytes), request):
+            return False
+        data, request, nbytes = data + each, request + WORD, nbytes - each
+    return True
+
+
+@compiled
 def _take(
     host: Host, frame: Frame, network: Network, step: Step, chunk: int, signature: int, outcome: int
 ) -> int:
@@ -159,11 +183,8 @@ def _take(
     if action <= APPLY:
         if outcome == AGREED:
             _compute(frame, step, chunk, count)
-    elif action <= RECEIVE:
-        request = _address(frame, step, 1, chunk)
-        went_well = _begin(host, frame, network, step, first, count, request)
-    elif action == FINISH:
-        went_well = _finish(host, frame, network, first)
+    elif action <= FINISH:
+        went_well = _transfer(host, frame, network, step, chunk, count)
     elif action == STAMP:
         store(first, 0, signature)
         store(first, 1, outcome)
@@ -175,18 +196,23 @@ def _take(
         wake_all(host)
     elif action == AWAIT:
         went_well = _await(host, frame, network, first)
+    elif action == GUARD:
+        fence()
+        while went_well and load_acquire(host.deserter) != 0:
+            went_well = linger(host, frame)
     return outcome if went_well else RAISED
 
 
 @compiled
 def _play(host: Host, frame: Frame, program: Program, signature: int) -> int:
     network, outcome = _as_network(program.network), AGREED
-    for beat in range(program.beats):
+    chunks = load(program.words, CHUNKS)
+    for beat in range(load(program.words, BEATS)):
         network.beat += 1
         for index in range(program.length):
             step = _as_step(program.steps + index * _STEP_BYTES)
             chunk = 0 if step.phase == EVERY_BEAT else beat - step.phase
-            if 0 <= chunk < program.chunks:
+            if 0 <= chunk < chunks:
                 outcome = _take(host, frame, network, step, chunk, signature, outcome)
                 if outcome == RAISED:
                     return RAISED
@@ -194,12 +220,60 @@ def _play(host: Host, frame: Frame, program: Program, signature: int) -> int:
 
 
 @compiled
+def _bind(program: Program, plan: Plan, in_place: int) -> None:
+    """Fill in the lengths of the call at hand, unless they are those of the last."""
+    words, total = program.words, 0
+    is_same = load(words, BLOCK) == plan.block and load(words, IN_PLACE) == in_place
+    if is_same and not program.varies:
+        return
+    store(words, BLOCK, plan.block)
+    store(words, IN_PLACE, in_place)
+    for index in range(program.term_count):
+        term = _as_term(program.terms + index * _TERM_BYTES)
+        value = load(words, term.source) if term.source >= 0 else load(plan.parts, ~term.source)
+        total += term.factor * value
+        if term.target != 0:
+            divisor = load(words, term.divisor)  # That of an empty call's chunks is 0.
+            store(words, term.target, total // divisor if divisor > 1 else total)
+            total = 0
+
+
+@compiled
+def _tell_origin(host: Host, frame: Frame, program: Program) -> None:
+    region, origin = (
+        _find_region(host, frame.x),
+        program.origins + host.rank * program.origin_stride,
+    )
+    frame.x_base = _as_region(region).start if region else 0
+    store(origin, 0, _as_region(region).name if region else 0)
+    store(origin, 1, frame.x - frame.x_base)
+
+
+@compiled
+def _finds_all_inputs(host: Host, frame: Frame, program: Program) -> bool:
+    """Whether they lie in one mapping, so that this rank can reach them. The same on the host."""
+    words, name = _as_program(program.mapped).words, load(program.origins, 0)
+    for seat in range(host.size):
+        origin = program.origins + seat * program.origin_stride
+        if name == 0 or load(origin, 0) != name:
+            return False
+        store(words, HEAD_WORDS + seat, frame.x_base + load(origin, 1))
+    return True
+
+
+@compiled
 def run_program(host: Host, frame: Frame, plan: Plan) -> int:
+    address = plan.program
+    program = _as_program(address)
+    if program.mapped != 0:
+        _tell_origin(host, frame, program)
     # MPI may wait for a lock whose holder is calling back into Python.
     release_gil(frame)
-    program = _as_program(plan.program)
     if program.before != 0:
         outcome = _play(host, frame, _as_program(program.before), plan.signature)
         if outcome != AGREED:
             return outcome
-    return _play(host, frame, program, plan.signature)
+    if program.mapped != 0 and _finds_all_inputs(host, frame, program):
+        address = program.mapped
+    _bind(_as_program(address), plan, 1 if frame.x == frame.out else 0)
+    return _play(host, frame, _as_program(address), plan.signature)
