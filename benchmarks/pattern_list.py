@@ -197,6 +197,13 @@ ASYNCHRONOUS = [
         "comm.send_object(text[:n], after, async_op=True).wait(); work.wait()",
         "work = mpi.irecv(source=before); mpi.isend(text[:n], after).wait(); work.wait()",
     ),
+    new_length(
+        "a receive of unknown shape from any rank, with any tag",
+        "comm.send(x[:n], after, tag=n)\n"
+        "work = comm.recv(ANY, tag=ANY, async_op=True); work.wait(); work.source; work.tag",
+        "work = mpi.Isend(x[:n], after, n); mpi.Probe(status=status)\n"
+        "mpi.Recv(empty(status.Get_count(FLOAT), f4), status.source, status.tag); work.Wait()",
+    ),
     Pattern("barrier and its wait", "comm.barrier(async_op=True).wait()", "mpi.Ibarrier().Wait()"),
 ]
 
@@ -208,6 +215,13 @@ MESSAGES = [
         "mpi.Send(x, after); mpi.Probe(status=status)\n"
         "mpi.Recv(empty(status.Get_count(FLOAT), f4), status.source, status.tag)",
         (8, K),
+    ),
+    new_length(
+        "send, probe, then recv",
+        "comm.send(x[:n], after, tag=n); found = comm.probe()\n"
+        "comm.recv(found.source, tag=found.tag)",
+        "work = mpi.Isend(x[:n], after, n); mpi.Probe(status=status)\n"
+        "mpi.Recv(empty(status.Get_count(FLOAT), f4), status.source, status.tag); work.Wait()",
     ),
     Pattern(
         "send, then polling with probe, then recv",

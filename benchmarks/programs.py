@@ -44,8 +44,8 @@ def time_program(comm, program, size, versions, repeats):
         return getattr(program, f"with_{version}")(comms.get(version, comm), given, talk)
 
     for version in versions:
-        if results := comm.gather_object(run(version)):
-            program.check(results, **size)
+        # Every rank checks, so that their allocators stay alike and none waits for page faults.
+        program.check(comm.allgather_object(run(version)), **size)
     contenders = [Contender(lambda version=version: run(version)) for version in versions]
     totals = race(comm, contenders, Schedule(repeats, calls=1, warmup=1))
     found = {}
