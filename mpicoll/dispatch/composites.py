@@ -30,6 +30,7 @@ _NO_INDEX = np.iinfo(_INDEX).max
 class Runner(Protocol):
     ring: Ring
     run: Callable[..., Any]
+    converted: np.ndarray | None
 
     def meet(self, request: Request, then: Callable[[], Any], signature: int = 0) -> Any: ...
 
@@ -244,7 +245,9 @@ def locate(engine: Runner, reduction: str, x: Any, index: Any, out: Any) -> tupl
     """minloc or maxloc: the extreme, and then the lowest index among those who have it."""
     with Steps(engine, f"{reduction}loc") as steps:
         if out is None and isinstance(x, int | float) and type(index) in (int, type(None)):
+            engine.converted = None
             best = steps.run(ALLREDUCE, x, None, reduction)
+            x = x if engine.converted is None else engine.converted.item()
             mine = steps.rank if index is None else index
             return best, steps.run(
                 ALLREDUCE, mine if x == best or x != x else _NO_INDEX, None, "min"

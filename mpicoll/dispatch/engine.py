@@ -56,6 +56,8 @@ class Engine:
         self._devices: DeviceCollectives | None = None
         self._ordinals: dict[str | None, tuple[int | None, ...]] = {}
         """By device type, the device that each rank used last."""
+        self.converted: np.ndarray | None = None
+        """The last of Python's numbers that had to take the other ranks' dtype."""
 
     @property
     def devices(self) -> "DeviceCollectives":
@@ -191,9 +193,10 @@ class Engine:
         self._preparer.keep(announced, prepared, given.op)
         if given.x is None and given.out is None:
             self._preparer.keep(key, prepared, given.op)
-        if operands.source and request.dtype != own.dtype and prepared.routing.has_input:
+        converts = request.dtype != own.dtype or not operands.fits
+        if operands.source and converts and prepared.routing.has_input:
             try:
-                data = np.array(operands.number, prepared.dtype)
+                self.converted = data = np.array(operands.number, prepared.dtype)
             except OverflowError as error:
                 agreement.reject(name, error, has_entered=True)
             operands.source = operands.source._replace(data=data)
@@ -217,7 +220,11 @@ class Engine:
             result = None if given.collective.to_root else numbers.identity(request.reduction)
         if operands.target is None or result is None:
             return result
-        operands.target.data[...] = result
+        try:
+            check_out(operands.target, np.dtype(np.int64), ())
+            operands.target.data[...] = result
+        except (OverflowError, TypeError, ValueError) as error:
+            raise InStep(error) from None  # The call is over for the others.
         return given.out
 
     def _attempt(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import arrays, dtypes, reductions
-from ..arrays import ARRAY, CPU, Operand
+from ..arrays import CPU, Operand
 from ..collectives import ALLREDUCE
 from . import layout
 from .buckets import NAME, Grouping, overwritten
@@ -33,27 +33,19 @@ class Fusion:
             xs, out = (tuple(v[i] for i in order) if type(v) is tuple else v for v in (xs, out))
             found = dict(zip(order, self.allreduce(xs, op, out, None), strict=True))
             return {key: found[i] for i, key in enumerate(keys)}
-        if type(xs) is tuple and type(op) is str and (results := self._run_known(xs, op, out)):
-            return results
+        if type(xs) is tuple and type(op) is str and xs and (known := self._run_known(xs, op, out)):
+            return known
         try:
             sources, targets, reduction = _check(xs, op, out)
-            inputs = tuple(each.data for each in sources)
-            places = None if targets is None else tuple(each.data for each in targets)
-            key = self._survey(inputs, places) if all(x.dtype.isnative for x in inputs) else 0
-            kind = key or tuple((each.data.dtype, each.data.shape, each.device) for each in sources)
-            if (kind, reduction) not in self._groupings:
-                if len(self._groupings) >= _MOST_GROUPINGS:
-                    self._groupings.clear()
-                self._groupings[kind, reduction] = Grouping(sources, reduction)
-            grouping = self._groupings[kind, reduction]
+            if not (singles := _singles(op, sources)):
+                inputs = tuple(each.data for each in sources)
+                places = None if targets is None else tuple(each.data for each in targets)
+                key = self._survey(inputs, places) if all(x.dtype.isnative for x in inputs) else 0
+                grouping = self._grouping(key, sources, reduction)
         except Exception as error:
             self._engine.reject(NAME, error)
-        if _goes_one_by_one(op, sources):
-            self._engine.meet(Request(f"{NAME} of {len(xs)} items", reduction), bool)
-            results = [self._engine.run(_STEP, x, None, op) for x in xs]
-            for target, result in zip(targets or (), results, strict=False):
-                target.memory.copy(target.data, arrays.adopt(result).data)
-            return results if out is None else list(out)
+        if singles:
+            return self._run_singles(singles, xs, op, out, targets, reduction)
         if key:
             results = self._meet(grouping, self._run_plain, inputs, places)
         else:
@@ -62,10 +54,37 @@ class Fusion:
             return list(out)
         return [arrays.present(y, x, x.form) for y, x in zip(results, sources, strict=True)]
 
+    def _grouping(self, key: int, sources: list[Operand], reduction: str) -> Grouping:
+        kind = key or tuple((each.data.dtype, each.data.shape, each.device) for each in sources)
+        if (kind, reduction) not in self._groupings:
+            if len(self._groupings) >= _MOST_GROUPINGS:
+                self._groupings.clear()
+            self._groupings[kind, reduction] = Grouping(sources, reduction)
+        return self._groupings[kind, reduction]
+
+    def _run_singles(
+        self, singles: list[int], xs: Any, op: Any, out: Any, targets: Any, reduction: str
+    ) -> list[Any]:
+        """Reduce these items one by one, and fuse the others."""
+        self._engine.meet(Request(f"{NAME} of {len(xs)}, with {singles} apart", reduction), bool)
+        found = {i: self._engine.run(_STEP, xs[i], None, op) for i in singles}
+        results = list(xs)
+        if len(singles) < len(xs):
+            gap = np.empty(0, np.float32 if reduction == "avg" else np.uint8)  # Keeps the indices.
+            rest = (
+                v and tuple(gap if i in found else x for i, x in enumerate(v)) for v in (xs, out)
+            )
+            results = self.allreduce(next(rest), op, next(rest), None)
+        for i, result in found.items():
+            results[i] = result
+            if targets:
+                targets[i].memory.copy(targets[i].data, arrays.adopt(result).data)
+        return results if out is None else list(out)
+
     def _run_known(self, xs: tuple[Any, ...], op: str, out: Any) -> list[Any] | None:
         """For arrays or tensors like an earlier call's. None, with nothing done, for others."""
         inputs, places = xs, out
-        if (adapter := arrays.adapters.get(type(xs[0])) if xs else None) is not None:
+        if (adapter := arrays.adapters.get(type(xs[0]))) is not None:
             kinds = {*map(type, xs), *map(type, out if type(out) is tuple else ())}
             if adapter.will_write is None or len(kinds) > 1 or type(out) not in (tuple, NoneType):
                 return None
@@ -160,11 +179,14 @@ def unpacked(xs: Any, out: Any) -> tuple[Any, Any, list[Any] | None]:
     return inputs, inputs if out is xs else as_tuple(out), keys
 
 
-def _goes_one_by_one(op: Any, sources: list[Operand]) -> bool:
-    """Python combines these, or they may be numbers that only Python can hold."""
-    return reductions.is_function(op) or any(
-        each.form != ARRAY or each.data.dtype in dtypes.EXTENDED for each in sources
-    )
+def _singles(op: Any, sources: list[Operand]) -> list[int]:
+    """Those that Python combines, or that on some rank may be a number that only Python holds."""
+    return [
+        i
+        for i, each in enumerate(sources)
+        if reductions.is_function(op)
+        or (each.device == CPU and (each.data.shape == () or each.data.dtype in dtypes.EXTENDED))
+    ]
 
 
 def _spans(operands: list[Operand]) -> np.ndarray:

@@ -20,7 +20,10 @@ def as_operand(number: Any, reduction: str | None) -> Any:
     """`number` in the type that Python would compute in."""
     if reduction == "avg" and isinstance(number, int):
         return float(number)
-    return int(number) if isinstance(number, bool) and reduction in ("sum", "prod") else number
+    if isinstance(number, bool):
+        return int(number) if reduction in ("sum", "prod") else number
+    # A subclass, such as an enum, may not be known to the other ranks.
+    return next(kind(number) for kind in (int, float, complex) if isinstance(number, kind))
 
 
 def largest(reduction: str, size: int) -> int:

@@ -58,7 +58,7 @@ class Objects:
         self._reject(collective.name, refusal)
 
     def _dump_each(self, collective: Collective, values: Any) -> tuple[np.ndarray, Any]:
-        if not isinstance(values, Sequence | np.ndarray):
+        if not isinstance(values, Sequence | np.ndarray) or getattr(values, "ndim", 1) == 0:
             who = "the root" if collective.from_root else "each rank"
             refusal = TypeError(f"{who} needs a list, got {type(values).__name__}")
             self._reject(collective.name, refusal)

@@ -24,7 +24,7 @@ _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
 _tags = itertools.count()
 
 
-class Request(MPI.Request):
+class CollectiveRequest(MPI.Request):
     """A request that any of MPI's waits and tests completes. Its own `Wait` is the fastest."""
 
     _work: Work[None] | None = None
@@ -119,7 +119,7 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
                 datatype.free()
             myself.Send(_FAILURE if errors else _SUCCESS, 0, tag)
 
-    request = Request(myself.Irecv(_ROOM, 0, tag))
+    request = CollectiveRequest(myself.Irecv(_ROOM, 0, tag))
     request._errors = errors
     if route.starter is None and route.ring is None:
         route.starter = Starter(route)
@@ -132,13 +132,13 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
 
 
 def completing(complete: Callable[..., Any], waits_for_all: bool) -> Any:
-    """One of `MPI.Request`'s class methods, with what `Request.Wait` adds to `Wait`."""
+    """One of `MPI.Request`'s class methods, with what `CollectiveRequest.Wait` adds to `Wait`."""
 
     @functools.wraps(complete)
     def method(cls: type, requests: Any, *args: Any, **kwargs: Any) -> Any:
-        if Request not in map(type, requests):
+        if CollectiveRequest not in map(type, requests):
             return complete(requests, *args, **kwargs)
-        ours = [request for request in requests if type(request) is Request]
+        ours = [request for request in requests if type(request) is CollectiveRequest]
         for request in ours if waits_for_all else ():
             request._lend_thread()
         return _raising_own(ours, functools.partial(complete, requests, *args, **kwargs))
@@ -154,7 +154,9 @@ def _myself() -> tuple[Any, int]:
     return comm, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 1
 
 
-def _raising_own(requests: Iterable[Request], complete: Callable[..., Any], *arguments: Any) -> Any:
+def _raising_own(
+    requests: Iterable[CollectiveRequest], complete: Callable[..., Any], *arguments: Any
+) -> Any:
     """Raise the error of a collective that this completes. MPI keeps a code for it, at most."""
     try:
         return complete(*arguments)

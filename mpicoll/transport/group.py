@@ -22,7 +22,7 @@ _LENGTH_BYTES = 8
 _INTERNAL_SIGNATURE = 1
 
 
-class Host(Protocol):
+class Bootstrap(Protocol):
     def attempt(self, call: Call, x: Any, out: Any) -> bool: ...
 
 
@@ -30,7 +30,7 @@ class RingGroup:
     def __init__(
         self,
         ring: Ring,
-        bootstrap: Callable[["RingGroup"], Host],
+        bootstrap: Callable[["RingGroup"], Bootstrap],
         ranks: Sequence[int] | None = None,
     ) -> None:
         """`bootstrap` makes a backend that needs no set-up, to serve until `host` is replaced."""

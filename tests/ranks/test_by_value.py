@@ -138,3 +138,22 @@ def test_no_memory_is_taken_for_a_wrong_guess(comm):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found.tolist() == [0, 1, 2] and peak < 1 << 20
+
+
+@pytest.mark.mpi(min_size=2)
+def test_python_s_numbers_beside_numpy_s(comm):
+    level = enum.IntEnum("level", "low high")  # It cannot be pickled.
+    for _ in REPEATS:
+        assert comm.allreduce(np.int64(1) if comm.rank else 2**62) == 2**62 + comm.size - 1
+        assert comm.allreduce(0.5 if comm.rank else level.high) == 2 + (comm.size - 1) / 2
+        assert comm.minloc(np.float32(0.5) if comm.rank else 0.1) == (np.float32(0.1), 0)
+
+
+def test_a_large_int_needs_an_out_that_holds_it(comm):
+    with pytest.raises(ValueError, match="shape"):
+        comm.allreduce(2**63 - 1, "max" if comm.size == 1 else "sum", out=np.zeros(3, np.int64))
+    with pytest.raises(OverflowError):
+        comm.allreduce(2**70, out=np.zeros((), np.int64))
+    with pytest.raises(TypeError, match="needs a list"):
+        comm.alltoall_object(np.zeros(()))
+    assert comm.allreduce(1) == comm.size

@@ -105,3 +105,16 @@ def test_lists_that_differ_only_in_where_they_are_cut(comm):
     with pytest.raises(mpicoll.MismatchError, match=r"xs\[0\]"):
         comm.allreduce_many(xs := xs[::-1] if comm.rank == 0 else xs, out=xs)
     assert all((x == 1).all() for x in xs)
+
+
+def test_ranks_that_spell_the_same_list_differently(comm):
+    n = comm.size
+    for _ in REPEATS:
+        assert comm.allreduce_many([], "sum" if comm.rank else np.add) == []
+        xs, totals = lists(comm, [((3,), "f8"), ((2, 2), "i4")], 0)
+        scalar = float(comm.rank) if comm.rank else np.zeros(())
+        first, total, last = comm.allreduce_many([xs[0], scalar, xs[1]])
+        assert_all_same([first, last], totals)
+        assert total == n * (n - 1) / 2
+        (wide,) = comm.allreduce_many([np.full(2, comm.rank + 1, np.longdouble)])
+        assert wide.tolist() == [n * (n + 1) / 2] * 2

@@ -22,7 +22,7 @@ SAMPLE_FIELDS = ("id", "row", "ranks", "began", "took")
 
 
 @dataclass(slots=True)
-class Frame:
+class CallRecord:
     """A call of the program's that is under way."""
 
     name: str
@@ -47,7 +47,7 @@ class Recorder:
         self._thread = threading.local()
 
     @property
-    def frame(self) -> Frame | None:
+    def frame(self) -> CallRecord | None:
         return getattr(self._thread, "frame", None)
 
     def timed(self, name: str, function: Callable[..., Any], nests: bool = False) -> Any:
@@ -58,7 +58,7 @@ class Recorder:
             outer = self.frame
             if outer is not None and not nests:
                 return function(*args, **kwargs)
-            frame = self._thread.frame = Frame(name, time.monotonic_ns())
+            frame = self._thread.frame = CallRecord(name, time.monotonic_ns())
             try:
                 return function(*args, **kwargs)
             finally:
@@ -165,7 +165,7 @@ class Recorder:
 
         return self.timed(name, call)
 
-    def _add(self, frame: Frame) -> None:
+    def _add(self, frame: CallRecord) -> None:
         took = time.monotonic_ns() - frame.began
         with self._lock:
             row = self.rows.setdefault((frame.name, frame.reason), [len(self.rows), 0, 0, 0])

@@ -24,7 +24,7 @@ from ..summation import Summation
 from . import kernel_names, library, mapping, regions, tensors
 from .geometry import whole_pages
 from .link import open_pipes
-from .schedules import SIZE_CLASSES, Schedule, Workspace
+from .schedules import SIZE_CLASSES, PlanTable, Workspace
 from .segment import Segment, words_of
 
 LARGE_BYTES = 64 << 10
@@ -48,7 +48,7 @@ class NativeBackend(Channel):
     def __init__(self, group: RingGroup, segment: Segment) -> None:
         super().__init__(group)
         self._segment = segment
-        self._schedules: dict[tuple[Any, ...], Schedule] = {}
+        self._schedules: dict[tuple[Any, ...], PlanTable] = {}
         size = group.size
         lengths = {"shape": MOST_AXES, "result": MOST_AXES, "announced": ANNOUNCED_WORDS}
         lengths |= {"counts": size, "rows": size, "parts": PART_WORDS * size}
@@ -126,14 +126,16 @@ class NativeBackend(Channel):
 
     def _schedule(
         self, collective: Collective, dtype: DType, reduction: str | None, root: int
-    ) -> Schedule:
+    ) -> PlanTable:
         # Plans count bytes, so calls that only move data share them whatever their dtype.
         kind = (collective, dtype if reduction else BOOL, reduction, root)
         if (schedule := self._schedules.get(kind)) is None:
             if len(self._schedules) >= _MOST_SCHEDULES:
                 self._schedules.clear()
             plans: list[np.ndarray | None] = [None] * SIZE_CLASSES
-            schedule = self._schedules[kind] = Schedule(plans, partial(self._plan_for, plans, kind))
+            schedule = self._schedules[kind] = PlanTable(
+                plans, partial(self._plan_for, plans, kind)
+            )
         return schedule
 
     def _plan_for(self, plans: list[Any], kind: tuple[Any, ...], nbytes: int) -> np.ndarray:
@@ -145,7 +147,7 @@ class NativeBackend(Channel):
         plans[size_class(nbytes)] = plan
         return plan
 
-    def _run(self, schedule: Schedule, signature: int, nbytes: int, x: Any, out: Any) -> bool:
+    def _run(self, schedule: PlanTable, signature: int, nbytes: int, x: Any, out: Any) -> bool:
         if (agreed := self._attempt(schedule, signature, nbytes, x, out)) is None:
             self.group.ring.check()
             raise MpicollError("a collective was called from inside another on the same ring")

@@ -18,7 +18,7 @@ SIZE_CLASSES = 128
 """One for each power of two, and one for the lengths between it and the next."""
 
 
-class Schedule(NamedTuple):
+class PlanTable(NamedTuple):
     """How a backend runs one collective, dtype, reduction and root at any length."""
 
     plans: list[np.ndarray | None]
