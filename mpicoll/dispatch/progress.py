@@ -311,8 +311,8 @@ class ProgressThread:
                     work._check()
                     self._is_awaited |= bool(work._callbacks)
             if (is_quiet or box.is_shut) and not _is_busy(messages):
-                box.is_armed = 0
                 self._passes.pop(messages, None)
+                box.is_armed = 0
                 if _is_busy(messages):  # A call has come meanwhile, and may have found it armed.
                     self.look_after(messages)
 

@@ -164,7 +164,7 @@ def advance(box: Box, awaited: Handle, allowance: int) -> bool:
     Messages that no receive has asked for are taken in while they total under `allowance` bytes,
     and beyond that if they are in the way of the transfer `awaited`.
     """
-    if box.is_shut or box.error != 0:
+    if box.is_shut or box.in_mpi or box.error != 0:
         return False
     box.passes += 1
     box.refused = 0
@@ -174,7 +174,7 @@ def advance(box: Box, awaited: Handle, allowance: int) -> bool:
         _activate(box, rank)
         rank = new_sender(box)
     index = 0
-    while index < box.active_count and not box.is_shut:
+    while index < box.active_count and not (box.is_shut or box.in_mpi):
         peer = as_peer(load(box.active, index))
         if not peer.is_copying and _visit(box, peer, awaited, allowance):
             moved = True
@@ -203,7 +203,8 @@ def post(box: Box, transfer: Transfer) -> None:
         else:
             as_transfer(peer.last_out).later = handle
         peer.last_out = handle
-        if peer.first_out == handle and transfer.nbytes <= _PUSHED_AT_ONCE and not peer.is_copying:
+        is_free = not (peer.is_copying or box.in_mpi)
+        if peer.first_out == handle and transfer.nbytes <= _PUSHED_AT_ONCE and is_free:
             _move(box, peer, 0)
     else:
         source, tag, layout, nbytes = transfer.peer, transfer.tag, transfer.layout, transfer.nbytes
@@ -246,6 +247,8 @@ def clear(box: Box, parcels: Handle) -> bool:
 
     Returns whether MPI may still touch the memory of other transfers.
     """
+    if box.in_mpi:
+        return True
     for bucket in range(BUCKETS if box.unclaimed_count > 0 else 0):
         while load(box.unclaimed, bucket) != 0:
             forget(box, as_transfer(load(box.unclaimed, bucket)))

@@ -1,6 +1,7 @@
 """A ring's message engine, as the ring and its waits see it. Nothing here blocks."""
 
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -148,6 +149,8 @@ class Mailbox:
         if not self._made:
             return None
         (core := self.core).box.is_shut = 1
+        while core.box.in_mpi:
+            time.sleep(0)
         parcels: list[Transfer] = []
         is_in_use = core.clear(parcels)
         for parcel in parcels:

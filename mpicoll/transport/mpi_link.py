@@ -108,7 +108,7 @@ def mpi_push(box: Box, peer: Peer, send: Transfer) -> None:
             return
         _announce(box, peer, send)
         peer.pushes += 1
-    while not send.finished and box.error == 0:
+    while not (send.finished or box.is_shut) and box.error == 0:
         nbytes = _next_chunk(box, send)
         if nbytes == 0:
             _launch_payload(box, peer, send.address, 0)

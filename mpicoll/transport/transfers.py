@@ -123,6 +123,8 @@ class Box:
     rank: int
     size: int
     is_shut: int
+    in_mpi: int
+    """Whether a thread is inside MPI, without the GIL. No other moves anything meanwhile."""
     error: int
     state: Any
     """The ring's words."""

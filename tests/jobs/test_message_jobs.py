@@ -108,3 +108,30 @@ for backend in ("twolevel", "reference"):
 def test_sends_that_end_alone_on_one_host_do_so_across_hosts(run_ranks):
     job = run_ranks(2, "-c", ACROSS_HOSTS, hosts=[1, 1], timeout=120)
     assert job.returncode == 0, job.stderr
+
+
+BESIDE_A_CALLBACK = """
+import time
+import numpy as np
+from mpi4py import MPI
+import mpicoll
+
+def add(given, total, datatype):
+    time.sleep(0.02)  # Lets the GIL go, inside MPI.
+    np.frombuffer(total)[:] += np.frombuffer(given)
+
+comm, op = mpicoll.init(), MPI.Op.Create(add, commute=True)
+other, x, y = 1 - comm.rank, np.arange(8.0) + comm.rank, np.empty(8)
+for step in range(30):
+    receive = comm.recv(other, async_op=True)
+    send = comm.send(np.arange(1 << 17) + step + comm.rank, other, async_op=True)
+    request = MPI.COMM_WORLD.Iallreduce(x, y, op)
+    assert np.array_equal(receive.wait(), np.arange(1 << 17) + step + other)
+    send.wait(), request.Wait()
+    assert np.array_equal(y, 2 * np.arange(8.0) + 1)
+"""
+
+
+def test_messages_move_while_mpi_calls_back_into_python(run_ranks):
+    job = run_ranks(2, "-c", BESIDE_A_CALLBACK, hosts=[1, 1], timeout=90)
+    assert job.returncode == 0, job.stderr

@@ -13,11 +13,12 @@ from ....transport.primitives import IRECV, ISEND
 from ....transport.transfers import MISFIT, SEND, Box, Peer, Transfer
 from ..mail_records import MessageKit, NativeBox, NativePeer, NativeTransfer
 from ..records import WORD
+from .doorbell import restore_thread, save_thread
 from .language import I64, address_of, compiled, entry, external, primitive, view_as
 from .machine import I32, Builder, copy, load, load_int32, pointer, store
 from .objects import field, new_from_descr
 from .pipes import as_peer, as_transfer, new_sender, open_pipes, pipe_header, pump
-from .python_api import clear_error, data_of, decref, give, type_of
+from .python_api import as_host, clear_error, data_of, decref, give, type_of
 
 _NATIVE = {Box: NativeBox, Peer: NativePeer, Transfer: NativeTransfer, Any: int}
 _PEER_BYTES = ctypes.sizeof(NativePeer)
@@ -152,14 +153,30 @@ def call_mpi(
 
 
 @compiled
+def _mpi(
+    box: NativeBox, function: int, w1: int, w2: int, w3: int, w4: int, w5: int, w6: int, w7: int
+) -> int:
+    """MPI may wait for a lock whose holder is calling back into Python, so this frees the GIL."""
+    host = as_host(box.host)
+    box.in_mpi = 1
+    host.users += 1
+    thread = save_thread()
+    error = call_mpi(function, w1, w2, w3, w4, w5, w6, w7)
+    restore_thread(thread)
+    host.users -= 1
+    box.in_mpi = 0
+    return error or box.error
+
+
+@compiled
 def mpi_start(
     box: NativeBox, transfer: NativeTransfer, how: int, nbytes: int, rank: int, tag: int
 ) -> None:
     if box.error == 0:
         function = box.irecv if how == IRECV else box.isend if how == ISEND else box.issend
         start, request = transfer.address + transfer.offset, address_of(transfer) + _REQUEST_AT
-        box.error = call_mpi(
-            function, start, nbytes, box.mpi_byte, rank, tag, box.communicator, request
+        box.error = _mpi(
+            box, function, start, nbytes, box.mpi_byte, rank, tag, box.communicator, request
         )
 
 
@@ -168,7 +185,7 @@ def mpi_test(box: NativeBox, transfer: NativeTransfer) -> bool:
     if transfer.request == 0 or box.error != 0:
         return False
     request, flag = address_of(transfer) + _REQUEST_AT, address_of(box) + _FLAG_AT
-    box.error = call_mpi(box.test, request, flag, box.status, 0, 0, 0, 0)
+    box.error = _mpi(box, box.test, request, flag, box.status, 0, 0, 0, 0)
     if box.error != 0 or load_int32(flag) == 0:
         return False
     transfer.request = 0
@@ -179,11 +196,11 @@ def mpi_test(box: NativeBox, transfer: NativeTransfer) -> bool:
 def mpi_listen(box: NativeBox, listener: NativeTransfer) -> None:
     flag, message = address_of(box) + _FLAG_AT, address_of(box) + _MESSAGE_AT
     source, tag = box.any_source, box.envelope_tag
-    box.error = call_mpi(box.improbe, source, tag, box.communicator, flag, message, box.status, 0)
+    box.error = _mpi(box, box.improbe, source, tag, box.communicator, flag, message, box.status, 0)
     if box.error == 0 and load_int32(flag) != 0:
         start, request = listener.address, address_of(listener) + _REQUEST_AT
-        box.error = call_mpi(
-            box.imrecv, start, listener.nbytes, box.mpi_byte, message, request, 0, 0
+        box.error = _mpi(
+            box, box.imrecv, start, listener.nbytes, box.mpi_byte, message, request, 0, 0
         )
 
 

@@ -21,6 +21,7 @@ from .doorbell import wake_at
 from .language import address_of, compiled, view_as
 from .machine import (
     copy,
+    fence,
     fetch_add,
     finish_streaming,
     load,
@@ -157,6 +158,11 @@ def _push_fragment(box: NativeBox, peer: NativePeer, send: NativeTransfer) -> No
     else:
         target = _payload(box, state.outgoing, state.cell, state.cursor, nbytes)
     copy(target, send.address + send.offset, nbytes)
+    if peer.is_copying and send.offset + nbytes == send.nbytes:
+        # Another thread may have given the send up, and its owner may have changed the array.
+        fence()
+        if box.is_shut:
+            return
     place = _cell_at(box, state.outgoing, state.cell)
     cell = _as_cell(place)
     cell.tag, cell.layout, cell.nbytes = send.tag, send.layout, send.nbytes
@@ -221,7 +227,7 @@ def pump(box: NativeBox, peer: NativePeer, outgoing: int, incoming: int) -> None
     is_long = max(_left(outgoing), _left(incoming)) >= KEEP_GIL_BYTES
     had_header = peer.first_in != 0
     fragments = spins = 0
-    while fragments < _MOST_FRAGMENTS:
+    while fragments < _MOST_FRAGMENTS and not box.is_shut:
         pushes = outgoing != 0 and _has_room(box, state, as_transfer(outgoing))
         pulls = incoming != 0 and _has_fragment(box, state)
         if not (pushes or pulls):
