@@ -11,7 +11,7 @@ from ..transport.cores import MISS
 from ..transport.mailbox import Restraint
 from ..transport.message_wait import MessageWait, unfinished
 from ..transport.pace import Pace
-from ..transport.ring import drive_mpi, serve
+from ..transport.ring import drive_mpi, long_waits, serve
 from ..transport.threads import Worker
 from ..transport.transfers import (
     ANY,
@@ -292,9 +292,11 @@ class ProgressThread:
             if moved:
                 self._active = now
             else:
+                # A program that has long been waiting will not need this thread at once.
+                tick = _LONGEST_NAP if long_waits else _TICK
                 self._nap = min(
                     max((now - self._active) / _NAP_SHARE, _SHORTEST_NAP),
-                    max((now - in_use) / _NAP_SHARE, _TICK),
+                    max((now - in_use) / _NAP_SHARE, tick),
                     _LONGEST_NAP,
                 )
                 self._alarm.acquire(timeout=self._nap if is_needed else max(self._nap, _TICK))

@@ -30,6 +30,7 @@ def a_distant_rank_has_left(world):
     for wait in (lambda ring: ring.recv(FAR), lambda ring: ring.barrier()):
         with world.dup() as ring:
             assert FAR not in ring._ring.topology.neighbours(0)
+            meet_outside_mpicoll()  # Or a slow rank would get the error from `dup`.
             if world.rank == FAR:
                 ring.close()
             else:
