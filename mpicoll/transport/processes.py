@@ -115,7 +115,8 @@ def _whereabouts() -> tuple[str, int]:
 
 
 def _status(pid: int) -> list[bytes] | None:
+    # The main thread's file. QEMU makes up a process's own `stat`, with another start time.
     try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return Path(f"/proc/{pid}/task/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:
         return None
