@@ -23,7 +23,8 @@ def as_operand(number: Any, reduction: str | None) -> Any:
     if isinstance(number, bool):
         return int(number) if reduction in ("sum", "prod") else number
     # A subclass, such as an enum, may not be known to the other ranks.
-    return next(kind(number) for kind in (int, float, complex) if isinstance(number, kind))
+    kind: Any = next(kind for kind in (int, float, complex) if isinstance(number, kind))
+    return kind(number)
 
 
 def largest(reduction: str, size: int) -> int:

@@ -9,6 +9,7 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -173,9 +174,23 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
         return route.refusal
     if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
         return "MPI was started below THREAD_MULTIPLE"
+    if library := _gil_keeper():
+        return f"{library} is installed, which keeps the GIL while it waits for other ranks"
     if method.op_at and getattr(arguments[method.op_at], "handle", None) not in RING_OPERATORS:
         return "mpicoll lacks the operator"
     return None
+
+
+@functools.cache
+def _gil_keeper() -> str | None:
+    """A library in whose calls the ring's thread could not run.
+
+    Ranks may import it at different times, but they agree on whether it is installed.
+    """
+    if any(metadata.distributions(name="petsc4py")):
+        return "petsc4py"
+    needs = (need for found in metadata.distributions(name="h5py") for need in found.requires or ())
+    return "parallel h5py" if any(need.startswith("mpi4py") for need in needs) else None
 
 
 def _freeze(value: Any, datatypes: list[Any], is_buffer: bool) -> Any:

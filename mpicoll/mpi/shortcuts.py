@@ -164,7 +164,7 @@ def Allgatherv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
 
 def Alltoallv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
     ring = direct.get(self.handle)
-    sent = ring and _packed(sendbuf, ring.size)
+    sent = None if ring is None else _packed(sendbuf, ring.size)
     if ring is None or sent is None or (blocks := _packed(recvbuf, ring.size)) is None:
         return _run(self, "Alltoallv", sendbuf, recvbuf)
     try:

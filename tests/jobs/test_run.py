@@ -189,3 +189,24 @@ def test_variables_under_srun(monkeypatch, given, threads):
     names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ROLE_NAME", "MASTER_ADDR"]
     assert [variables.get(name) for name in names] == ["9", "11", "1", "3", "mine", None]
     assert variables.get("OMP_NUM_THREADS") == threads
+
+
+@pytest.mark.parametrize(("name", "needs"), [("petsc4py", "numpy"), ("h5py", "mpi4py>=3.1")])
+def test_a_library_that_keeps_the_gil_holds_up_no_collective(run_ranks, tmp_path, name, needs):
+    lines = f"Name: {name}\nVersion: 3\nRequires-Dist: {needs}\n"
+    write(tmp_path / f"{name}-3.dist-info" / "METADATA", lines)
+    script = """
+        import ctypes, numpy as np
+        from mpi4py import MPI
+        comm, library = MPI.COMM_WORLD, ctypes.PyDLL(MPI.__file__)  # Its calls keep the GIL.
+        own = comm.Dup()
+        for step in range(5):
+            request = comm.Iallreduce(np.arange(3.0) + comm.rank + step, total := np.empty(3))
+            if comm.rank:
+                request.Wait()
+            library.MPI_Barrier(ctypes.c_void_p(own.handle))
+            request.Wait()
+            assert total.tolist() == [2 * (i + step) + 1 for i in range(3)]
+    """
+    job = run_ranks(2, *RUN, write(tmp_path / "a.py", script))
+    assert job.returncode == 0, job.stderr

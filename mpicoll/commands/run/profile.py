@@ -69,7 +69,8 @@ def summarize(records: list[Record]) -> dict[str, Any]:
     """The profile's JSON form. Bytes and times are means over the ranks that made the call."""
     keys = list(dict.fromkeys(key for _, rows, _ in records for key in rows))
     shares, late_ranks = _find_waiting(records, keys)
-    taken, left = [], []
+    taken: list[dict[str, Any]] = []
+    left: list[dict[str, Any]] = []
     for number, (name, reason) in enumerate(keys):
         found = np.array([rows[name, reason] for _, rows, _ in records if (name, reason) in rows])
         seconds = float(found[:, 3].mean()) / 1e9

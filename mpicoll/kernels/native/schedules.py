@@ -13,7 +13,6 @@ WORKSPACE, FALLBACK, IN_TURN, KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS,
 ARGUMENTS = 10
 IN_ONE_STEP, IN_SLICES, UP_THE_TREE, THROUGH_SLOTS = range(4)
 """A `Plan`'s algorithms for private arrays, each a compiled function of that name."""
-ANY_BLOCK = -1
 SIZE_CLASSES = 128
 """One for each power of two, and one for the lengths between it and the next."""
 
@@ -32,8 +31,6 @@ class Plan(ctypes.Structure):
     """A collective call."""
 
     signature: int
-    exact_block: int
-    """Unless ANY_BLOCK, the one length that it serves."""
     program: int
     """Unless 0, a `programs.Program` that stands for all the fields below."""
     block: int

@@ -24,7 +24,7 @@ from ..native.records import (
     STREAMED,
     TILE_BYTES,
 )
-from ..native.schedules import ANY_BLOCK, IN_ONE_STEP, IN_SLICES, THROUGH_SLOTS, UP_THE_TREE, Plan
+from ..native.schedules import IN_ONE_STEP, IN_SLICES, THROUGH_SLOTS, UP_THE_TREE, Plan
 from ..native.segment import meeting_tree
 
 _PULLED_BYTES = 128 << 10
@@ -61,7 +61,7 @@ class SegmentPlanner:
         words = np.array([0] * _PLAN_WORDS + parts_of(call), np.int64)
         plan, nbytes = Plan.from_buffer(words.data), call.block * call.dtype.itemsize
         plan.parts = ctypes.addressof(plan) + ctypes.sizeof(plan)
-        plan.signature, plan.root, plan.exact_block = call.signature, call.root, ANY_BLOCK
+        plan.signature, plan.root = call.signature, call.root
         # Every choice is made for the longest block of the class.
         plan.block = max(nbytes, 1) if nbytes.bit_count() < 2 else (1 << nbytes.bit_length()) - 1
         self._choose(plan, call)

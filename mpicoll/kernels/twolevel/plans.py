@@ -13,7 +13,7 @@ from ..native.backend import parts_of
 from ..native.geometry import whole_pages
 from ..native.programs import HEAD_WORDS, Program
 from ..native.records import HEADER_BYTES, LINE, WORD
-from ..native.schedules import ANY_BLOCK, Plan
+from ..native.schedules import Plan
 from ..native.segment import Segment, words_of
 from .lengths import Outline, longest_in_class, outline
 from .network import Connection
@@ -71,7 +71,7 @@ class ProgramPlans:
             rank = self._planner.placement.rank
             program = self._programs[key] = self._compile(outline(call, rank))
         parts = np.array(parts_of(call), np.int64)
-        plan = Plan(call.signature, ANY_BLOCK, ctypes.addressof(program))
+        plan = Plan(call.signature, ctypes.addressof(program))
         plan.block, plan.parts = call.block * call.dtype.itemsize, parts.ctypes.data
         plan.kept = program, parts
         return words_of(plan)

@@ -2,7 +2,6 @@
 
 from ..records import PULLED, STAGED, STREAMED, Frame, Host
 from ..schedules import (
-    ANY_BLOCK,
     IN_ONE_STEP,
     IN_SLICES,
     THROUGH_SLOTS,
@@ -122,7 +121,7 @@ def run_schedule(
 ) -> int:
     """Run the parts at `work.parts` on arrays, either of which may be 0."""
     words = give(item(field(schedule, _PLANS), size_class(block)))
-    if words == host.none or ANY_BLOCK != as_plan(data_of(words)).exact_block != block:
+    if words == host.none:
         decref(words)
         length = from_integer(block)
         words = call_with(field(schedule, _PLAN_FOR), length) if length else 0

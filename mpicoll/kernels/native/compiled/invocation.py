@@ -6,10 +6,11 @@ from ...routing import ABSENT, COUNTS_STAGE, Routing
 from ..records import WORD, Host
 from ..schedules import COUNTS, HISTORY, ROWS, SHAPES, Invocation, Workspace
 from .collectives import run_plan, run_schedule
-from .language import compiled, external, on_stack
+from .language import compiled, on_stack
 from .machine import copy, load, store
 from .objects import (
     are_equal,
+    assign,
     dtype_of,
     field,
     ndim_of,
@@ -40,7 +41,6 @@ WORDS, DTYPE, NEW_DTYPE, PRESENT, PACK, UNPACK, SCHEDULES = map(
 DATA_SCHEDULE, COUNTS_PLAN, SHAPE_PLAN = range(3)
 
 _LARGEST_GUESS = 64 << 10
-_assign = external("PyObject_SetItem", 3)
 _scratch = on_stack(Invocation)
 
 
@@ -185,7 +185,7 @@ def delivered(work: Workspace, host: Host, current: Invocation) -> int:
         if place == host.none or place == current.received:
             return give(current.received)
         # The status is a C int.
-        return 0 if _assign(place, host.ellipsis, current.received) & 1 else give(place)
+        return 0 if assign(place, host.ellipsis, current.received) & 1 else give(place)
     ndim = as_routing(routing_of(prepared)).ndim
     place = _new_result(work, host, prepared, ndim) if place == host.none else give(place)
     done = _call_with(unpack, current.received, place, field(current.owner, ROWS)) if place else 0

@@ -36,7 +36,7 @@ from .message_engine import (
     code_of,
     engine,
 )
-from .objects import field
+from .objects import assign, field
 from .pipes import as_transfer
 from .python_api import (
     as_host,
@@ -57,7 +57,6 @@ _advance, _post, _withdraw = engine.advance, engine.post, engine.withdraw
 _survey, _clear = engine.survey, engine.clear
 _as_box = view_as(NativeBox)
 _set_attribute = external("PyObject_SetAttr", 3)
-_assign = external("PyObject_SetItem", 3)
 _is_true = external("PyObject_IsTrue", 1)
 _new_tuple = external("PyTuple_New", 1)
 _set_field = external("PyTuple_SetItem", 3)
@@ -118,7 +117,7 @@ def _result(kit: MessageKit, handle: int) -> int:
     if transfer.stage != DONE or transfer.watched:
         return give(kit.miss)
     if transfer.out != 0 and transfer.data != 0:
-        if _assign(transfer.out, kit.ellipsis, transfer.data) & 1:  # The status is a C int.
+        if assign(transfer.out, kit.ellipsis, transfer.data) & 1:  # The status is a C int.
             return 0
     elif transfer.result == 0:
         if transfer.layout == PICKLE:

@@ -14,6 +14,7 @@ VIEW, WRAP, WILL_WRITE, FORM = range(4)
 
 item = external("PyList_GetItem", 2)
 set_item = external("PyList_SetItem", 3)
+assign = external("PyObject_SetItem", 3)
 get = external("PyDict_GetItem", 2)
 hash_of = external("PyObject_Hash", 1)
 vectorcall = external("PyObject_Vectorcall", 4)

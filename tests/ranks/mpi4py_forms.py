@@ -1,0 +1,96 @@
+"""Every way to give mpi4py a collective's buffers, counts and displacements."""
+
+import array
+
+import numpy as np
+
+
+def forms(MPI, rank, size):
+    """For each call, functions from a full and an empty array of 64 * size to its arguments."""
+    root, IN_PLACE, INT = size - 1, MPI.IN_PLACE, MPI.INT
+    counts = [(peer + 2) % 3 * 2 for peer in range(size)]
+    backwards = [8 * (size - peer) for peer in range(size)]
+    pairs = [(rank + peer) % 3 for peer in range(size)]
+    mine, at_root = counts[rank], rank == root
+    grid = lambda x, n: x[: 6 * n].reshape((2, 3 * n) if rank else (3 * n, 2))  # noqa: E731
+    return {
+        "Bcast": [
+            lambda x, y: (x, root),
+            lambda x, y: (grid(x, 2).T, 0),
+            lambda x, y: ([x, (5, 3), INT], root),
+            lambda x, y: ([x, 5, 2, "i"], root),
+            lambda x, y: ([x.tobytes() if at_root else x, INT], root),
+            lambda x, y: ([MPI.buffer(x), 7, INT], root),
+            lambda x, y: ([None, 0, INT], root),
+        ],
+        "Allgather": [
+            lambda x, y: (x[:6], y[: 6 * size]),
+            lambda x, y: (grid(x, 1).T, grid(y, size)),
+            lambda x, y: (array.array("i", x[:3]), [y, (3, 5)]),
+            lambda x, y: (IN_PLACE, x),
+        ],
+        "Gather": [
+            lambda x, y: (x[:4], y[: 4 * size] if at_root else None, root),
+            lambda x, y: ([x, 4], [y, 4, INT], root),
+            lambda x, y: (IN_PLACE if at_root else x[:64], x, root),
+        ],
+        "Scatter": [
+            lambda x, y: (x if at_root else None, y[:64], root),
+            lambda x, y: ([x, 3], [y, 3, 1, INT], root),
+            lambda x, y: (x, IN_PLACE if at_root else y[:64], root),
+        ],
+        "Alltoall": [
+            lambda x, y: (x, y),
+            lambda x, y: (grid(x, size), grid(y, size).T),
+            lambda x, y: (IN_PLACE, [x, 5]),
+        ],
+        "Allgatherv": [
+            lambda x, y: (x[:mine], [y, counts]),
+            lambda x, y: (x[:mine], [y, np.array(counts), np.array(backwards), INT]),
+            lambda x, y: (x[:3], [y, (3, 7)]),
+            lambda x, y: (x[: 2 + (rank == 0)], y[: 2 * size + 1]),
+            lambda x, y: (IN_PLACE, [x, (counts, backwards)]),
+        ],
+        "Gatherv": [
+            lambda x, y: (x[:mine], [y, counts, INT] if at_root else None, root),
+            lambda x, y: (x[:mine], [y, (counts, backwards), INT], 0),
+            lambda x, y: (IN_PLACE if rank == 0 else x[:mine], [x, (counts, backwards)], 0),
+        ],
+        "Scatterv": [
+            lambda x, y: ([x, counts] if at_root else None, y[:mine], root),
+            lambda x, y: ([x, counts, backwards, INT], [y, mine], 0),
+            lambda x, y: ([x, (counts, [1] * size)], y[:mine], 0),
+            lambda x, y: ([x, (counts, backwards)], IN_PLACE if rank == 0 else y[:mine], 0),
+        ],
+        "Alltoallv": [
+            lambda x, y: ([x, pairs], [y, pairs]),
+            lambda x, y: ((grid(x, size), np.array(pairs), INT), [y, pairs, INT]),
+            lambda x, y: ([x, (pairs, backwards)], [y, pairs, 5, INT]),
+            lambda x, y: (IN_PLACE, [x, (pairs, backwards)]),
+        ],
+        "Alltoallw": [
+            lambda x, y: (
+                [x, pairs, backwards, [INT] * size],
+                [y, (pairs, backwards), [INT] * size],
+            )
+        ],
+        "Allreduce": [
+            lambda x, y: (x, y),
+            lambda x, y: ([x, INT], [y, INT], MPI.MIN),
+            lambda x, y: (grid(x, 2), grid(y, 2).T, MPI.BXOR),
+            lambda x, y: (x[0, ...], y[1, ...], MPI.PROD),
+            lambda x, y: (IN_PLACE, x, MPI.MAX),
+            lambda x, y: (x % 3 == 0, y.view(bool)[: len(x)], MPI.LXOR),
+        ],
+        "Reduce": [
+            lambda x, y: (x, y if at_root else None, MPI.SUM, root),
+            lambda x, y: (IN_PLACE if rank == 0 else x, x if rank == 0 else y, MPI.BAND, 0),
+        ],
+        "Reduce_scatter_block": [lambda x, y: (x, y[:64]), lambda x, y: ([x, 3], [y, 3], MPI.MAX)],
+        "Reduce_scatter": [
+            lambda x, y: (x[: sum(counts)], y[:mine], counts),
+            lambda x, y: (x[: sum(counts)], y[:mine], None, MPI.MIN),
+        ],
+        "Scan": [lambda x, y: (x, y), lambda x, y: (IN_PLACE, x, MPI.MAX)],
+        "Exscan": [lambda x, y: (x, y), lambda x, y: (IN_PLACE, x, MPI.MAX)],
+    }
