@@ -11,7 +11,7 @@ from ..transport.cores import MISS
 from ..transport.mailbox import Restraint
 from ..transport.message_wait import MessageWait, unfinished
 from ..transport.pace import Pace
-from ..transport.ring import drive_mpi, long_waits, serve
+from ..transport.ring import drive_mpi, serve
 from ..transport.threads import Worker
 from ..transport.transfers import (
     ANY,
@@ -269,11 +269,12 @@ class ProgressThread:
         in_use = time.monotonic()
         while self._passes:
             is_needed = moved = uses_mpi = False
+            is_served = Backoff.main_sleeps  # It looks at all rings whenever it wakes.
             for messages, passes in tuple(self._passes.items()):
                 box = messages.core.box
                 if box.passes != passes:
                     in_use = time.monotonic()
-                elif box.under_way or box.parcels:
+                elif not is_served and (box.under_way or box.parcels):
                     is_needed = True
                     uses_mpi |= bool(box.has_remote and box.active_count)
             if is_needed:
@@ -292,14 +293,13 @@ class ProgressThread:
             if moved:
                 self._active = now
             else:
-                # A program that has long been waiting will not need this thread at once.
-                tick = _LONGEST_NAP if long_waits else _TICK
+                tick = _LONGEST_NAP if is_served else _TICK
                 self._nap = min(
                     max((now - self._active) / _NAP_SHARE, _SHORTEST_NAP),
                     max((now - in_use) / _NAP_SHARE, tick),
                     _LONGEST_NAP,
                 )
-                self._alarm.acquire(timeout=self._nap if is_needed else max(self._nap, _TICK))
+                self._alarm.acquire(timeout=self._nap if is_needed else max(self._nap, tick))
 
     def _check(self, restraint: Restraint, is_quiet: bool) -> None:
         """Keep the timeouts, and stop looking after rings that have nothing under way."""

@@ -37,13 +37,16 @@ yield_core = ctypes.CDLL(None).sched_yield
 class Backoff:
     """Idles for longer the longer nothing happens, so the delay it adds stays in proportion."""
 
+    main_sleeps = False
+    """Whether the main thread is asleep in a wait."""
+
     def __init__(self, ring: Ring | None = None) -> None:
         """With a `ring`, the wait is for its ranks, and ends as soon after their news as it can."""
         self.since = self._active = time.monotonic()
         self._has_flushed, self._driven = False, 0.0
         self._doorbell = ring and ring.doorbell
         # Any other thread may share its core with the program's own work.
-        is_main = threading.get_ident() == threading.main_thread().ident
+        self._is_main = is_main = threading.get_ident() == threading.main_thread().ident
         self._poll_time = _POLL_TIME if ring and is_main and not ring.family.crowded else 0.0
 
     def restart(self) -> None:
@@ -80,10 +83,17 @@ class Backoff:
             return
         if not sleeps:
             yield_core()
-        elif doorbell:
-            doorbell.sleep(ticket, self._rest(began))
-        else:
-            time.sleep(self._rest(began))
+            return
+        try:
+            if self._is_main:
+                Backoff.main_sleeps = True
+            if doorbell:
+                doorbell.sleep(ticket, self._rest(began))
+            else:
+                time.sleep(self._rest(began))
+        finally:
+            if self._is_main:
+                Backoff.main_sleeps = False
 
     def _serve(self, activity: object, began: float, may_rest: bool) -> bool:
         """Whether anything moved."""

@@ -110,7 +110,7 @@ def test_lists_that_differ_only_in_where_they_are_cut(comm):
 def test_ranks_that_spell_the_same_list_differently(comm):
     n = comm.size
     for _ in REPEATS:
-        assert comm.allreduce_many([], "sum" if comm.rank else np.add) == []
+        assert comm.allreduce_many([], "sum" if comm.rank else np.str_("sum")) == []
         xs, totals = lists(comm, [((3,), "f8"), ((2, 2), "i4")], 0)
         scalar = float(comm.rank) if comm.rank else np.zeros(())
         first, total, last = comm.allreduce_many([xs[0], scalar, xs[1]])

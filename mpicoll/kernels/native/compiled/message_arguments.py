@@ -1,6 +1,6 @@
 """Reading the arguments of a compiled message call into transfers."""
 
-from ....transport.layouts import PICKLE
+from ....transport.layouts import FIRST_CODE, PICKLE
 from ....transport.transfers import (
     ANY,
     SEND,
@@ -12,6 +12,7 @@ from .machine import load
 from .message_engine import (
     as_kit,
     bytes_start,
+    code_of,
     new_transfer,
     pack_layout,
 )
@@ -164,7 +165,8 @@ def _prepare_out(kit: MessageKit, handle: int, out: int, sent: int) -> bool:
         send = as_transfer(sent)
         if -receive.nbytes < receive.address - send.address < send.nbytes:
             receive.placed = 0
-    return True
+    # What has been described comes as bytes, which only Python can copy to `out`.
+    return receive.placed != 0 or code_of(receive.layout) >= FIRST_CODE
 
 
 @compiled
