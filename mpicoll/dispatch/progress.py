@@ -293,19 +293,20 @@ class ProgressThread:
             if moved:
                 self._active = now
             else:
-                tick = _LONGEST_NAP if is_served else _TICK
+                tick = _CHECK_PERIOD if is_served else _TICK
                 self._nap = min(
                     max((now - self._active) / _NAP_SHARE, _SHORTEST_NAP),
                     max((now - in_use) / _NAP_SHARE, tick),
-                    _LONGEST_NAP,
+                    max(_LONGEST_NAP, tick),
                 )
-                self._alarm.acquire(timeout=self._nap if is_needed else max(self._nap, tick))
+                self._alarm.acquire(timeout=self._nap if is_needed else max(self._nap, _TICK))
 
     def _check(self, restraint: Restraint, is_quiet: bool) -> None:
         """Keep the timeouts, and stop looking after rings that have nothing under way."""
         self._is_awaited = False
-        with suppress(Exception):
-            serve(restraint)
+        if not Backoff.main_sleeps:
+            with suppress(Exception):
+                serve(restraint)
         for messages in tuple(self._passes):
             box = messages.core.box
             for work in messages.under_way():

@@ -19,7 +19,7 @@ _SLEEP_AFTER = 4e-3
 _POLL_TIME = 1.0
 """For so long a rank with a core of its own stays awake in a call, as waking takes 50 µs."""
 _POLL_REST = 1e-3
-_DRIVE_SHARE = 0.02
+_DRIVE_SHARE = IDLE_SHARE
 """After that, how much of a core may go to the program's own MPI transfers."""
 _SLEEP_SHARE = 32
 """A sleep lasts this fraction of the wait so far."""
