@@ -32,7 +32,7 @@ from .target import ENTRY_PREFIX, processor
 _COMPILED = Path(__file__).with_name("compiled")
 _RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _BUILD_SECONDS = 300
-_LOCK_SECONDS = 60
+_LOCK_SECONDS = 180
 _DIGEST_BYTES = 16
 _METH_FASTCALL = 0x80
 

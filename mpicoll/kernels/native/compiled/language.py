@@ -13,30 +13,62 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ...routing import Words
+from ..target import ENTRY_PREFIX
+
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R", bound=ctypes.Structure)
 
-I64 = ir.IntType(64)
+I64, POINTER = ir.IntType(64), types.CPointer(types.int64)
 # With these nothing can raise or allocate, so the code needs no Numba at run time.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
+_NOWHERE = 1
+"""Numba wants an address for each symbol, though only the linked code ever runs."""
 
-entries: dict[str, Any] = {}
-"""The functions that Python calls."""
+entries: list[str] = []
+"""The symbols of the functions that Python calls."""
+functions: dict[str, tuple[Callable[..., Any], Any]] = {}
+"""By symbol, each function and its signature. None is compiled before `translate`."""
 _primitives: list[tuple[str, int, Callable[..., Any]]] = []
 
 
 def compiled(function: F) -> F:
-    """Compile `function` once, for the types that it is annotated with."""
+    """Have `function` compiled for the types that it is annotated with.
+
+    Callers see only its symbol. Numba would compile it again into each of them, one after another.
+    """
     hints = inspect.get_annotations(function)
     signature = _numba_type(hints.pop("return"))(*map(_numba_type, hints.values()))
-    jit = numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-    return cast(F, jit(function))
+    symbol = f"mpicoll_{len(functions)}_{function.__name__}"
+    functions[symbol] = function, signature
+    llvm.add_symbol(symbol, _NOWHERE)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result, *parameters = map(context.get_value_type, (signature.return_type, *signature.args))
+        kind = ir.FunctionType(result, parameters)
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, symbol), arguments)
+
+    def typer(*_: Any) -> Any:
+        return signature, emit
+
+    names = ("typing_context", *hints)
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    vars(typer)["__signature__"] = inspect.Signature(parameters)
+    typer.__name__ = function.__name__
+    return cast(F, intrinsic(typer))
 
 
 def entry(function: Callable[[int, int, int], int]) -> None:
-    """Compile `function(self, arguments, count)` as a METH_FASTCALL function of Python's."""
-    signature = types.int64(types.int64, types.int64, types.int64)
-    entries[function.__name__] = numba.cfunc(signature, **_OPTIONS)(function)
+    """Have `function(self, arguments, count)` compiled as a METH_FASTCALL function of Python's."""
+    entries.append(symbol := ENTRY_PREFIX + function.__name__)
+    functions[symbol] = function, types.int64(types.int64, types.int64, types.int64)
+
+
+def translate(symbol: str) -> tuple[str, str]:
+    """One function as LLVM's assembly, and its name there."""
+    function, signature = functions[symbol]
+    made = numba.cfunc(signature, **_OPTIONS)(function)
+    return made.inspect_llvm(), made.native_name
 
 
 def external(name: str, arity: int) -> Callable[..., int]:
@@ -48,8 +80,7 @@ def primitive(emit: Callable[..., Any]) -> Callable[..., int]:
     """A function of words whose instructions `emit(builder, *words)` writes."""
     name, arity = f"mpicoll_{emit.__name__}", len(inspect.signature(emit).parameters) - 1
     _primitives.append((name, arity, emit))
-    # Numba wants an address for it, though only the linked code ever runs.
-    llvm.add_symbol(name, 1)
+    llvm.add_symbol(name, _NOWHERE)
     return external(name, arity)
 
 
@@ -101,4 +132,4 @@ address_of = cast(Callable[[ctypes.Structure], int], intrinsic(_address_of))
 def _numba_type(hint: Any) -> Any:
     if hasattr(hint, "_fields_"):
         return numba.from_dtype(np.dtype([(name, "i8") for name, _ in hint._fields_], align=True))
-    return {int: types.int64, bool: types.boolean, None: types.void}[hint]
+    return {int: types.int64, bool: types.boolean, None: types.void, Words: POINTER}[hint]
