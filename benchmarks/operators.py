@@ -77,7 +77,7 @@ def workloads(comm, tokens, width, shard, dtype):
     random = np.random.default_rng(0)
     ids = random.zipf(1.2, tokens) * 7919 % (shard * comm.size)
     logits = random.standard_normal((tokens // 4, shard), np.float32).astype(dtype)
-    label, start = ids[: len(logits)], comm.rank * shard
+    label, first = ids[: len(logits)], comm.rank * shard
     softmax, loss = ops.c_softmax_with_cross_entropy(logits, label)
     w, x = np.ones((shard, width), dtype), np.ones((tokens, width), dtype)
     sent = np.random.default_rng(comm.rank).multinomial(
@@ -86,8 +86,8 @@ def workloads(comm, tokens, width, shard, dtype):
     incoming = ops.alltoall(sent)
     routed = ops.global_scatter(x, sent, incoming)
     return locals(), {
-        "c_embedding": ("ops.c_embedding(w, ids, start)", "x"),
-        "c_embedding_grad": ("ops.c_embedding_grad(w, ids, x, start)", "w"),
+        "c_embedding": ("ops.c_embedding(w, ids, first)", "x"),
+        "c_embedding_grad": ("ops.c_embedding_grad(w, ids, x, first)", "w"),
         "softmax": (f"{SOFTMAX}(logits, label)", "logits"),
         "softmax's gradient": (f"{SOFTMAX}_grad(softmax, label, loss)", "logits"),
         "global_scatter": ("ops.global_scatter(x, sent, incoming)", "x"),

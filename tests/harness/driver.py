@@ -40,7 +40,15 @@ class Batch:
         (folder / "plan").write_text(json.dumps(self.pending))
         job = run_ranks(
             self.size,
-            *("-m", "pytest", "--with-mpi", "--slow", "-q", "--tb=short", "-pno:cacheprovider"),
+            *(
+                "-m",
+                "pytest",
+                "--with-mpi",
+                "--exhaustive",
+                "-q",
+                "--tb=short",
+                "-pno:cacheprovider",
+            ),
             "-pno:xdist",
             f"--rank-reports={folder}",
             f"--hang-seconds={self.config.option.hang_seconds}",

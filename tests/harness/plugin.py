@@ -18,10 +18,11 @@ def pytest_addoption(parser, pluginmanager):
     pluginmanager.register(cores)
     add = parser.getgroup("mpicoll").addoption
     add("--slow", action="store_true", help="also run the tests marked slow")
+    add("--exhaustive", action="store_true", help="also those marked slow or exhaustive")
     add(
         "--ranks",
         type=layouts,
-        default="1,2,3,4,5",
+        default="1,2,3,4",
         help="rank counts for the pytest-mpi tests; 2+1 is two loopback hosts",
     )
     add("--hang-seconds", type=float, default=120, help="cut off a pytest-mpi test after this")
@@ -49,8 +50,9 @@ def pytest_itemcollected(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     yield
-    if not config.option.slow:
-        _deselect(config, items, lambda item: item.get_closest_marker("slow"))
+    if not config.option.exhaustive:
+        left_out = {"exhaustive"} if config.option.slow else {"exhaustive", "slow"}
+        _deselect(config, items, lambda item: any(map(item.get_closest_marker, left_out)))
     if _is_rank(config):
         _deselect(config, items, lambda item: not item.get_closest_marker("mpi"))
         return

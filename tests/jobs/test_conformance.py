@@ -42,6 +42,7 @@ def cases_of(text):
     return {case["id"]: case for case in json.loads(text)["cases"]}
 
 
+@pytest.mark.slow
 def test_each_wrong_backend_is_caught_for_its_own_fault(run_ranks, plug_ins):
     job = run_ranks(3, "-m", "tests.backends.catch_all", env=plug_ins, timeout=300)
     verdicts = [json.loads(line) for line in job.stdout.splitlines() if line.startswith("[")]
@@ -52,7 +53,16 @@ def test_each_wrong_backend_is_caught_for_its_own_fault(run_ranks, plug_ins):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "ranks"), [("reference", 2), ("shm", 3), ("direct", 4)])
+@pytest.mark.parametrize(
+    ("backend", "ranks"),
+    [
+        ("shm", 3),
+        *(
+            pytest.param(*each, marks=pytest.mark.exhaustive)
+            for each in [("reference", 2), ("direct", 4)]
+        ),
+    ],
+)
 def test_the_default_run_passes(conformance, backend, ranks):
     report = json.loads(conformance("--backend", backend, "-n", ranks, "--json").stdout)
     assert report["ok"] and report["counts"]["passed"] > 1400
@@ -185,8 +195,8 @@ def test_the_run_goes_on_after_an_exception(conformance, tmp_path):
         ("crashes", "1", "crashed"),
         ("aborts", "0", "crashed"),
         ("hangs", "1", "hung"),
-        pytest.param("hangs", "0", "hung", marks=pytest.mark.slow),
-        pytest.param("hangs", "01", "hung", marks=pytest.mark.slow),
+        pytest.param("hangs", "0", "hung", marks=pytest.mark.exhaustive),
+        pytest.param("hangs", "01", "hung", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_crash_or_hang_is_reported_with_its_case(conformance, tmp_path, backend, trapped, why):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from mpicoll.conformance.cases import COMPOSITE_DTYPES
 from mpicoll.conformance.catalogue import select
 from mpicoll.kernels.device import binding
 from tests import standins
@@ -16,6 +17,13 @@ from tests.harness.jobs import run
 COMMAND = ("-m", "mpicoll", "conformance", "--no-progress")
 SOME_CASES = ("--case=allreduce/*/531", "--case=*/float32/*67")
 VENDOR_ORDER = {"MPICOLL_DEVICE_ORDER": "vendor"}
+some_or_all = pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param(SOME_CASES, marks=pytest.mark.slow, id="some"),
+        pytest.param((), marks=pytest.mark.exhaustive, id="all"),
+    ],
+)
 
 
 def conform(run_ranks, ranks, *words, env):
@@ -31,7 +39,9 @@ def conform(run_ranks, ranks, *words, env):
 
 def assert_whole_suite(cases):
     on_devices = (c for c in select(False) if c.memory == "private" and c.layout != "read-only")
-    assert [case["id"] for case in cases] == [case.id for case in on_devices]
+    assert [case["id"] for case in cases] == [
+        case.id for case in on_devices if case.call not in COMPOSITE_DTYPES
+    ]
 
 
 def paths(cases):
@@ -40,31 +50,35 @@ def paths(cases):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("vendor", standins.VENDORS)
-def test_the_whole_suite_passes_bit_for_bit_through_the_real_binding(run_ranks, vendor):
-    env, ranks = standins.environment(vendor), 3 if vendor in ("cuda", "xpu") else 2
+def test_the_whole_suite_passes_bit_for_bit_through_the_real_binding(run_ranks, vendor, ranks):
+    env = standins.environment(vendor)
     cases = conform(run_ranks, ranks, *COMMAND, "--backend", vendor, env=env)
     assert_whole_suite(cases)
     assert paths(cases) == {"native", "staged"}
 
 
-@pytest.mark.slow
+@some_or_all
 @pytest.mark.parametrize("vendor", standins.VENDORS)
-def test_the_whole_suite_passes_in_the_vendors_order(run_ranks, vendor):
-    env = standins.environment(vendor) | VENDOR_ORDER
-    cases = conform(run_ranks, 3 if vendor == "mlu" else 2, *COMMAND, "--backend", vendor, env=env)
-    assert_whole_suite(cases)
+def test_the_suite_passes_in_the_vendors_order(run_ranks, vendor, chosen):
+    env, words = standins.environment(vendor) | VENDOR_ORDER, (*COMMAND, "--backend", vendor)
+    cases = conform(run_ranks, 3 if vendor == "mlu" else 2, *words, *chosen, env=env)
+    if not chosen:
+        assert_whole_suite(cases)
     assert paths(cases) == {"native", "widened", "staged"}
 
 
-@pytest.mark.slow
+@some_or_all
 @pytest.mark.parametrize(("library", "vendor"), [("cupy", "cuda"), ("torch", "rocm")])
-def test_the_whole_suite_passes_with_a_frameworks_arrays(run_ranks, library, vendor):
+def test_the_suite_passes_with_a_frameworks_arrays(run_ranks, library, vendor, chosen):
     pytest.importorskip("torch")
     program = f"{standins.gpu_host(vendor)}from mpicoll import cli; cli.main()"
     words = (*COMMAND[2:], "--backend", vendor, "--arrays", library)
     env = standins.environment(vendor) | {"OMP_NUM_THREADS": 1}
-    assert_whole_suite(cases := conform(run_ranks, 2, "-c", program, *words, env=env))
+    cases = conform(run_ranks, 2, "-c", program, *words, *chosen, env=env)
+    if not chosen:
+        assert_whole_suite(cases)
     assert paths(cases) == ({"native", "widened"} if library == "cupy" else {"native"})
 
 

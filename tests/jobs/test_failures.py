@@ -16,8 +16,8 @@ slow = pytest.mark.slow
 on_both = pytest.mark.parametrize("backend", ["shm", pytest.param("reference", marks=slow)])
 
 
-def slowly(*values):
-    return [pytest.param(value, marks=slow) for value in values]
+def rarely(*values):
+    return [pytest.param(value, marks=pytest.mark.exhaustive) for value in values]
 
 
 def end(ranks, *arguments, backend="shm", within=None):
@@ -46,7 +46,7 @@ def test_survivable(backend, name):
 
 
 @on_both
-@pytest.mark.parametrize("ending", ["breaking", *slowly("finishing")])
+@pytest.mark.parametrize("ending", ["breaking", *rarely("finishing")])
 def test_rings_fail_and_close_through_their_trees(backend, ending):
     env = {"MPICOLL_RADIX": "4", "MPICOLL_BACKEND": backend}
     job = run_ranks(7, "-m", "tests.jobs.faults.trees", ending, env=env, timeout=120)
@@ -61,7 +61,7 @@ def test_a_broken_ring_fails_the_job_though_every_error_was_caught(backend):
 
 @on_both
 @pytest.mark.parametrize(
-    "when", ["plainly", "beside a thread", *slowly("with calls queued", "before init")]
+    "when", ["plainly", "beside a thread", *rarely("with calls queued", "before init")]
 )
 def test_a_rank_raises(backend, when):
     job = end(3, "raises", when, backend=backend, within=5)
@@ -73,7 +73,7 @@ def test_a_rank_raises(backend, when):
     assert when == "beside a thread" or "exit handler of rank 1" in job.stdout
 
 
-@pytest.mark.parametrize("when", ["hook before init", *slowly("hook after init")])
+@pytest.mark.parametrize("when", ["hook before init", *rarely("hook after init")])
 def test_the_programs_own_exception_hook_still_runs(when):
     job = end(2, "raises", when, within=5)
     assert job.stdout.count("the hook saw on purpose") == 1
@@ -81,7 +81,7 @@ def test_the_programs_own_exception_hook_still_runs(when):
 
 
 @on_both
-@pytest.mark.parametrize("how", ["return", *slowly("exit", "finalize")])
+@pytest.mark.parametrize("how", ["return", *rarely("exit", "finalize")])
 def test_a_rank_leaves(backend, how):
     job = end(2, "leaves", how, backend=backend, within=5)
     assert re.search(r"PeerError: .*rank 1 on \S+ left the ring", job.stderr), job.stderr
@@ -123,7 +123,7 @@ def test_abort_gives_its_status_and_keeps_the_output():
 
 
 @on_both
-@pytest.mark.parametrize("launcher", ["blind", *slowly("sees")])
+@pytest.mark.parametrize("launcher", ["blind", *rarely("sees")])
 def test_a_rank_is_killed(backend, launcher):
     job = end(4, "is_signalled", "SIGKILL", launcher, backend=backend, within=5)
     errors = re.findall(r"caught (.*)", job.stdout)
@@ -134,7 +134,7 @@ def test_a_rank_is_killed(backend, launcher):
     assert "AssertionError" not in job.stderr
 
 
-@pytest.mark.parametrize("meanwhile", ["recv", "another ring", *slowly("async")])
+@pytest.mark.parametrize("meanwhile", ["recv", "another ring", *rarely("async")])
 def test_an_error_of_mpi_names_the_dying_rank_and_spares_other_rings(meanwhile):
     job = end(3, "dies_with_a_message_under_way", meanwhile, backend="reference", within=5)
     assert len(re.findall(r"caught PeerError: .*rank 1 on \S+ died", job.stdout)) == 2, job.output
@@ -156,14 +156,14 @@ def test_a_rank_is_interrupted(backend):
     assert "AssertionError" not in job.stderr
 
 
-@pytest.mark.parametrize("starter", ["mpicoll", *slowly("mpi4py")])
+@pytest.mark.parametrize("starter", ["mpicoll", *rarely("mpi4py")])
 def test_init_times_out(starter):
     job = end(2, "stalls_before_init", starter, "timeout")
     assert job.returncode != 0
     assert re.search(r"CollectiveTimeoutError:? init: rank 0 .* waited 0.5 s", job.stderr)
 
 
-@pytest.mark.parametrize("starter", ["mpicoll", *slowly("mpi4py")])
+@pytest.mark.parametrize("starter", ["mpicoll", *rarely("mpi4py")])
 def test_ctrl_c_ends_init(starter):
     end(2, "stalls_before_init", starter, "ctrl-c", within=4)
 
@@ -182,6 +182,6 @@ def test_ranks_that_differ_in_version_or_settings_all_raise_and_can_start_again(
 
 
 @pytest.mark.all_cores
-@pytest.mark.parametrize("seed", [3, *slowly(0, 1, 2, *range(4, 10))])
+@pytest.mark.parametrize("seed", [3, *rarely(0, 1, 2, *range(4, 10))])
 def test_a_fault_at_a_random_moment(seed):
     assert injection.inject(seed) < 15

@@ -9,6 +9,7 @@ from benchmarks import namespaces
 from tests.harness.jobs import run
 
 TINY_CHUNKS = {"MPICOLL_CHUNK_BYTES": "256"}
+exhaustive = pytest.mark.exhaustive
 
 
 @pytest.fixture
@@ -43,7 +44,8 @@ def test_a_tree_on_each_host_gives_the_oracles_bits(on_hosts):
     ("lengths", "env", "layouts"),
     [
         ("0,3,150", TINY_CHUNKS, ["abcde", "abcdef", "aaabbb", "abcabcd", "aaaabbccde"]),
-        ("500,70001", None, ["ab", "aabb", "abab", "aaab", "abcd", "aabbcc"]),
+        ("500,70001", None, ["aabb", "abc"]),
+        pytest.param("500,70001", None, ["ab", "abab", "aaab", "abcd", "aabbcc"], marks=exhaustive),
     ],
 )
 def test_more_layouts_and_the_usual_chunks(on_hosts, lengths, env, layouts):
@@ -117,13 +119,15 @@ def test_conformance(on_hosts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("hosts", "operations"), [([2, 3], 1000), ([8, 8, 8, 8], 100)])
+@pytest.mark.parametrize(
+    ("hosts", "operations"), [([2, 3], 1000), pytest.param([8, 8, 8, 8], 100, marks=exhaustive)]
+)
 def test_stress(on_hosts, hosts, operations):
     job = on_hosts(hosts, "mpicoll", "stress", f"--operations={operations}", "-e1M", timeout=600)
     assert job.returncode == 0, job.stdout + job.stderr
 
 
-@pytest.mark.slow
+@exhaustive
 def test_32_ranks_give_the_oracles_bits(on_hosts):
     layouts = ["".join(sorted("abcd" * 8)), "abcd" * 8]
     env = {"MPICOLL_CHUNK_BYTES": "4096"}

@@ -88,7 +88,7 @@ def test_a_signal_in_mid_call_leaves_nothing_in_dev_shm(name):
     assert re.fullmatch(r"left:( mpich_\S+)*", job.stdout.splitlines()[-1])
 
 
-@slow
+@pytest.mark.exhaustive
 def test_no_writable_cache():
     assert succeeds(run_ranks(2, *SURROUNDINGS, "no_cache", timeout=300)) == ["shm"] * 2
 
@@ -106,7 +106,9 @@ def test_below_thread_multiple_only_the_programs_thread_calls_mpi(level):
     succeeds(run_ranks(2, *SURROUNDINGS, "thread_level", level, timeout=180))
 
 
-@pytest.mark.parametrize("backend", ["shm", pytest.param("reference", marks=slow)])
+@pytest.mark.parametrize(
+    "backend", ["shm", pytest.param("reference", marks=pytest.mark.exhaustive)]
+)
 def test_nothing_leaks(backend):
     arguments = ("-m", "tests.jobs.faults.leaks", 30_000, 200)
     job = run_ranks(2, *arguments, env={"MPICOLL_BACKEND": backend}, timeout=600)
@@ -123,7 +125,9 @@ def test_nothing_leaks(backend):
 
 @pytest.mark.all_cores
 @pytest.mark.parametrize("backend", HOST_BACKENDS)
-@pytest.mark.parametrize(("ranks", "operations"), [(3, 1500), pytest.param(5, 10_000, marks=slow)])
+@pytest.mark.parametrize(
+    ("ranks", "operations"), [(3, 1500), pytest.param(5, 10_000, marks=pytest.mark.exhaustive)]
+)
 def test_stress(backend, ranks, operations):
     options = (f"--backend={backend}", f"--operations={operations}", "-e1M", "--json")
     report = json.loads(

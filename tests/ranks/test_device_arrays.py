@@ -243,3 +243,11 @@ def test_a_library_that_fails_on_one_rank_is_unavailable_on_all(comm, function):
     finally:
         comm.controls.sabotage(function, False)
     comm.barrier()
+
+
+def test_locations_and_exact_sums_of_device_arrays_are_those_of_host_arrays(comm, world):
+    memory, x = comm.memory(), values((5, 3), "float32", comm.rank, edges=False)
+    on_device = memory.from_host(x)
+    for found, wanted in zip(comm.minloc(on_device), world.minloc(x), strict=True):
+        assert_same(memory.to_host(found), wanted)
+    assert_same(memory.to_host(comm.exact_sum(on_device, 0)), world.exact_sum(x, 0))
