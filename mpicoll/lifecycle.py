@@ -197,12 +197,19 @@ def _wind_down() -> int:
 
 def _await_others() -> None:
     """Briefly, since they may be waiting for a later exit handler or finalizer of this rank."""
-    backoff, check_at = Backoff(), _LEAVING_TIME
+    backoff, check_at, has_signed_off = Backoff(), _LEAVING_TIME, False
     while not ring.doomed and not all(_is_quiet(family) for family in tuple(ring.listening)):
         backoff.idle("exit")
         waited = backoff.waited
         for each in ring.listening_rings() if waited >= _LEAVING_TIME / 5 else ():
             each.spread_farewells(is_last=waited >= check_at)
+        if waited >= _LEAVING_TIME / 2 and not has_signed_off:
+            # Halfway, so that the notices which are on their way can still be heard.
+            has_signed_off, check_at = True, waited + _LEAVING_TIME / 2
+            for family, rings in tuple(ring.listening.items()):
+                family.sign_off(
+                    {r for each in tuple(rings.values()) for r in each.correspondents()}
+                )
         if waited >= check_at:
             check_at = waited + _LEAVING_TIME
             for each in ring.listening_rings():

@@ -8,6 +8,7 @@ import pickle
 import resource
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _IDLE_PROBES = 8
 _COLD_PROBES = 4
 """So many may be slow for no other reason than that the thread has slept."""
 _SLOW_FACTOR = 3
+_NO_PORT = -1
 _DRIVE_NANOSECONDS = 300_000
 
 abandoned: list[Any] = []
@@ -74,6 +76,7 @@ class Family:
         self._arriving = bytearray()
         self._inbox: dict[int, tuple[int, tuple[Any, ...]]] = {}
         self._inbox_key = 0
+        self._signed_off: set[int] = set()
         self._notice_status = MPI.Status()
         self.is_listening = False
         self.lock = threading.RLock()
@@ -158,10 +161,17 @@ class Family:
 
         MPI fails in this when a rank is gone, which the ring's own calls report.
         """
+        if member.rank in self._signed_off:
+            return
         data = pickle.dumps((member.port, notice))
         with self.lock, suppress(self.MPI.Exception):
             if not self._has_left(request := self.mpi.Isend(data, member.rank, NOTICE_TAG)):
                 self.finish_later(request, data)
+
+    def sign_off(self, ranks: Iterable[int]) -> None:
+        """Ask for no more notices. Of any that MPI_Finalize finds, UCX warns on standard output."""
+        for rank in ranks:
+            self.notify(Member(rank, _NO_PORT), self.rank)
 
     def finish_later(self, request: Any, data: object) -> None:
         """Keep `data` until `flush` finds that the send `request` has ended."""
@@ -182,6 +192,17 @@ class Family:
             return bool(request.Test())
         return False
 
+    def take_in_notices(self) -> None:
+        """Learn who has signed off. Needs the lock."""
+        if not self.is_listening:
+            with suppress(self.MPI.Exception):
+                try:
+                    self.is_listening = True
+                    for _ in range(2):  # Some libraries take messages in only after a failed probe.
+                        self.notices()
+                finally:
+                    self.is_listening = False
+
     def notices(self) -> dict[int, tuple[int, tuple[Any, ...]]]:
         """The port and content of each notice that has come, until the caller deletes it.
 
@@ -190,7 +211,11 @@ class Family:
         status = self._notice_status
         while True:
             if any(self._arriving[:1]):  # No pickle begins with a zero.
-                self._inbox[self._inbox_key] = pickle.loads(self._arriving)
+                port, notice = pickle.loads(self._arriving)
+                if port == _NO_PORT:
+                    self._signed_off.update(notice)
+                else:
+                    self._inbox[self._inbox_key] = port, notice
                 self._arriving, self._inbox_key = bytearray(), self._inbox_key + 1
             if not self.mpi.Iprobe(self.MPI.ANY_SOURCE, NOTICE_TAG, status):
                 return self._inbox

@@ -108,6 +108,9 @@ class Mailbox:
         """What `peer` needs, once this rank has left, to ask `is_exhausted`."""
         return self.core.peer(peer).sent if self._made else 0
 
+    def has_heard_from(self, peer: int) -> bool:
+        return bool(self._made) and self.core.peer(peer).seen > 0
+
     def is_exhausted(self, peer: int, sent: int) -> bool:
         """Whether no more messages will begin to come from `peer`, which has left."""
         return self.core.peer(peer).seen >= sent

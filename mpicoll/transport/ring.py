@@ -209,6 +209,11 @@ class Ring:
         """Call again and again while the process is ending, the last time with `is_last`."""
         self._locked(self._farewells.spread, is_last)
 
+    def correspondents(self) -> list[int]:
+        """The family's ranks that may yet send this one a notice on this ring."""
+        partners = [rank for rank in self.others if self.mailbox.has_heard_from(rank)]
+        return [self.members[rank].rank for rank in self._farewells.audience(partners)]
+
     def watch(self, rank: int) -> None:
         """See to it that `left` gets the next farewell of `rank`."""
         self._locked(self._farewells.watch, rank)
@@ -258,6 +263,7 @@ class Ring:
         calls = self.state[state.CALLS] - self.state[state.DISAGREED]
         peers = () if self._failure else self.others
         sent = {peer: count for peer in peers if (count := self.mailbox.sent(peer))}
+        self._locked(self.family.take_in_notices)
         self._locked(self._farewells.say, calls, sent, receiving, cause)
 
     def _tell_failure(self, ranks: Iterable[int]) -> None:

@@ -228,4 +228,4 @@ def test_abort_fails_with_any_code_but_0(code, status):
 @slow
 @pytest.mark.parametrize("hosts", [None, [1, 1]])
 def test_farewells_to_a_rank_that_is_in_mpi_finalize_do_no_harm(hosts):
-    succeeds(run_ranks(2, "-c", FAR_APART, hosts=hosts))
+    assert succeeds(run_ranks(2, "-c", FAR_APART, hosts=hosts)) == ""
