@@ -4,10 +4,10 @@
     ./run python benchmarks/programs.py
     ./run python benchmarks/programs.py stencil,fft --mpi mpich -n 4
 
-Each runs at a small and a large size under each MPI library, and its results are checked. The two
-versions take turns in one job. The mpi4py version then runs unchanged under `mpicoll run`, in
-another. A ratio is mpi4py's time over mpicoll's, under the library on which mpi4py spends the
-least time in communication.
+Each runs at a small and a large size under each MPI library, and its results are checked. Three
+contenders take turns in one job: the two versions, and the mpi4py version with its collectives on
+mpicoll, as under `mpicoll run`. A ratio is mpi4py's time over mpicoll's, under the library on which
+mpi4py spends the least time in communication.
 """
 
 import importlib
@@ -27,21 +27,25 @@ from mpicoll.runtime import launch
 sys.path.append(str(libraries.ROOT / "examples" / "programs"))
 
 PROGRAMS = ["conjugate_gradient", "stencil", "sample_sort", "fft", "task_farm", "routing"]
-REPEATS = {"small": 15, "large": 9}
+REPEATS = {"small": 31, "large": 15}
 RUN = "mpicoll run"
+VERSIONS = {"mpi4py": "with_mpi4py", "mpicoll": "with_mpicoll", RUN: "with_mpi4py"}
 
 
-def time_program(comm, program, size, versions, repeats):
+def time_program(comm, program, size, repeats):
     """For each version, the median milliseconds in communication and in all."""
     from common import Stopwatch
     from mpi4py import MPI
 
-    given, comms = program.prepare(comm.rank, comm.size, **size), {"mpi4py": MPI.COMM_WORLD}
+    from mpicoll.mpi import wrap
+
+    given, versions = program.prepare(comm.rank, comm.size, **size), list(VERSIONS)
+    comms = {"mpi4py": MPI.COMM_WORLD, "mpicoll": comm, RUN: wrap(MPI.COMM_WORLD)}
     watches = {version: [] for version in versions}
 
     def run(version):
         watches[version].append(talk := Stopwatch())
-        return getattr(program, f"with_{version}")(comms.get(version, comm), given, talk)
+        return getattr(program, VERSIONS[version])(comms[version], given, talk)
 
     for version in versions:
         # Every rank checks, so that their allocators stay alike and none waits for page faults.
@@ -57,14 +61,14 @@ def time_program(comm, program, size, versions, repeats):
     return found
 
 
-def measure(names, versions, quick):
+def measure(names, quick):
     """Print this job's report."""
     comm, cells = mpicoll.init(), {}
     for name in names:
         program = importlib.import_module(name)
         for label, size in program.SIZES.items():
             repeats = 1 if quick else REPEATS[label]
-            cells[f"{name}, {label}"] = time_program(comm, program, size, versions, repeats)
+            cells[f"{name}, {label}"] = time_program(comm, program, size, repeats)
     if comm.rank == 0:
         click.echo(json.dumps({"mpi": launch.library_name(), "cells": cells}))
 
@@ -90,22 +94,16 @@ def table(cells, version):
 @click.option("-n", "ranks", type=click.IntRange(2), default=2, help="The number of ranks.")
 @click.option("--each", is_flag=True, help="Also print the tables of each library.")
 @click.option("--quick", is_flag=True, help="Time one run of each, to see that they work.")
-@click.option("--version", "versions", multiple=True, hidden=True)
-def main(names, wheels, environments, ranks, each, quick, versions):
-    if versions:
-        return measure(names or PROGRAMS, versions, quick)
+@click.option("--as-rank", is_flag=True, hidden=True)
+def main(names, wheels, environments, ranks, each, quick, as_rank):
+    if as_rank:
+        return measure(names or PROGRAMS, quick)
     if launcher := launch.started_by():
         raise click.UsageError(f"it starts its own ranks, so run it without {launcher}")
-    script, by_library = [__file__, *names, *["--quick"] * quick, "--version=mpi4py"], []
+    script, by_library = [__file__, *names, *["--quick"] * quick, "--as-rank"], []
     for python in libraries.pythons(wheels, environments):
-        report = libraries.on_ranks(python, ranks, [*script, "--version=mpicoll"])
-        adopted = libraries.report_of([*python, "-m", "mpicoll", "run", f"-n{ranks}", *script])
-        by_library.append(
-            [
-                (name, report["mpi"], times | {RUN: adopted["cells"][name]["mpi4py"]})
-                for name, times in report["cells"].items()
-            ]
-        )
+        report = libraries.on_ranks(python, ranks, script)
+        by_library.append([(name, report["mpi"], times) for name, times in report["cells"].items()])
     fastest = [min(c, key=lambda cell: cell[2]["mpi4py"]) for c in zip(*by_library, strict=True)]
     chosen = [fastest, *by_library * each]
     click.echo("\n\n".join(table(cells, v) for cells in chosen for v in ("mpicoll", RUN)))

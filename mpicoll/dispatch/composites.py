@@ -254,12 +254,23 @@ def locate(engine: Runner, reduction: str, x: Any, index: Any, out: Any) -> tupl
             )
         source, targets, indices = steps.locally(_check_location, x, index, out, steps.rank)
         values = steps.locally(on_host, source)
-        best = steps.run(ALLREDUCE, values, None, reduction)
-        indices = steps.locally(_candidates, values, best, indices)
+        places = [_place(each, values, indices) for each in targets]
+        best = steps.run(ALLREDUCE, values, places[0], reduction)
+        indices = steps.locally(_candidates, values, best, indices, places[1])
         indices = steps.run(ALLREDUCE, indices, indices, "min")
-    pairs = zip((best, indices), targets, out or (None, None), strict=True)
-    best, indices = (delivered(result, source, *place) for result, *place in pairs)
+    results = zip((best, indices), places, targets, out or (None, None), strict=True)
+    best, indices = (
+        given if result is place else delivered(result, source, target, given)
+        for result, place, target, given in results
+    )
     return best, indices
+
+
+def _place(target: Operand | None, *inputs: Any) -> np.ndarray | None:
+    """The array of `target`, if a step may write it while the inputs are still needed."""
+    if target is None or target.device != CPU or not target.data.dtype.isnative:
+        return None
+    return None if any(np.may_share_memory(target.data, x) for x in inputs) else target.data
 
 
 def _check_location(x: Any, index: Any, out: Any, rank: int) -> tuple[Operand, list[Any], Any]:
@@ -278,8 +289,14 @@ def _check_location(x: Any, index: Any, out: Any, rank: int) -> tuple[Operand, l
     return source, places, indices
 
 
-def _candidates(values: np.ndarray, best: np.ndarray, indices: Any) -> np.ndarray:
-    has_it = values == best
+def _candidates(values: np.ndarray, best: np.ndarray, indices: Any, out: Any) -> np.ndarray:
+    """Its index where this rank has the extreme, else _NO_INDEX. Branches would be slower."""
+    has_lost = values != best
     if values.dtype not in dtypes.INTEGERS:
-        has_it |= values != values
-    return np.where(has_it, np.asarray(indices, _INDEX), _NO_INDEX)
+        has_lost &= values == values
+    indices, out = (
+        np.asarray(indices, _INDEX),
+        np.empty(values.shape, _INDEX) if out is None else out,
+    )
+    np.multiply(has_lost, np.subtract(_NO_INDEX, indices), out)
+    return np.add(out, indices, out)

@@ -133,7 +133,8 @@ class Stream:
         except BaseException as error:
             self.ring.give_up(error)
         finally:
-            if self._queue:  # The worker may have found the turn taken.
+            # The worker may have found the turn taken. If it naps, it will soon look by itself.
+            if self._queue and not self._alarm:
                 self.hurry()
         if not work._finished:
             first_to_end([work], None)
