@@ -68,7 +68,8 @@ def translate(symbol: str) -> tuple[str, str]:
     """One function as LLVM's assembly, and its name there."""
     function, signature = functions[symbol]
     made = numba.cfunc(signature, **_OPTIONS)(function)
-    return made.inspect_llvm(), made.native_name
+    # Numba keeps the function apart from its wrapper for C, which would double each call.
+    return made.inspect_llvm().replace("noinline", "alwaysinline"), made.native_name
 
 
 def external(name: str, arity: int) -> Callable[..., int]:
