@@ -57,6 +57,8 @@ class Host(ctypes.Structure):
     """Whether a collective is under way."""
     users: int
     """How many calls, in any thread, may touch the segment."""
+    patience: int
+    """The nanoseconds for which a wait does without Python."""
     spins: int
     """0 if the ranks outnumber the cores, so that a wait must yield its own at once."""
     state: int

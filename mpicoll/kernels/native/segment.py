@@ -20,6 +20,7 @@ from .records import LINE, TILE_BYTES, WORD, Frame, Host, words_of
 from .schedules import Announcement
 
 _SPINS = 256
+_PATIENCE_NANOSECONDS, _MOST_PATIENCE = 1_500_000, 32
 _REGIONS = regions.current.ctypes.data
 _NOTICE_SECONDS = 0.5
 """How long a rank that has abandoned a call gets to say why."""
@@ -44,6 +45,9 @@ class Segment:
         base = self._mapping.address
         self.host = host = Host(rank=rank, size=size, step=1, can_pull=1)
         host.spins = 0 if ring.family.crowded else _SPINS
+        # Ranks that share cores wait for each other's turns, which Python would only make longer.
+        turns = min(max(size // 2, 1), _MOST_PATIENCE) if ring.family.crowded else 1
+        host.patience = turns * _PATIENCE_NANOSECONDS
         host.deserter, host.bell = base + layout.DESERTER, base + layout.BELL
         host.headers, host.progress = base + layout.HEADERS, base + layout.PROGRESS
         host.reports, host.verdicts = base + layout.REPORT, base + layout.VERDICT

@@ -16,7 +16,7 @@ from ..records import WORD
 from .doorbell import restore_thread, save_thread
 from .language import I64, address_of, compiled, entry, external, primitive, view_as
 from .machine import I32, Builder, copy, load, load_int32, pointer, store
-from .objects import field, new_from_descr
+from .objects import field, new_from_descr, release
 from .pipes import as_peer, as_transfer, new_sender, open_pipes, pipe_header, pump
 from .python_api import as_host, clear_error, data_of, decref, give, type_of
 
@@ -71,12 +71,12 @@ def new_transfer(box: NativeBox) -> int:
 def drop_transfer(self: int, arguments: int, count: int) -> int:
     """The type's `tp_dealloc`, which is given only `self`."""
     transfer, kind = as_transfer(self), type_of(self)
-    decref(transfer.data)
-    decref(transfer.out)
-    decref(transfer.result)
-    decref(transfer.wrap)
-    decref(transfer.owner)
-    decref(transfer.sibling)
+    release(transfer.data)
+    release(transfer.out)
+    release(transfer.result)
+    release(transfer.wrap)
+    release(transfer.owner)
+    release(transfer.sibling)
     _free(self)
     decref(kind)
     return 0
@@ -122,8 +122,8 @@ def let_go(box: NativeBox, transfer: NativeTransfer) -> None:
     transfer.owner = 0
     if transfer.kind == SEND:
         sent, transfer.data = transfer.data, 0
-    decref(sent)
-    decref(owner)
+    release(sent)
+    release(owner)
     decref(address_of(transfer))
 
 

@@ -13,7 +13,6 @@ from .python_api import call, call_with, decref, from_integer
 
 _SPIN_NANOSECONDS = 6_000
 _SPINS_BETWEEN_CLOCKS = 32
-_PATIENCE_NANOSECONDS = 1_000_000
 KEEP_GIL_BYTES = 32 << 10
 """Below this, a call that need not wait is over sooner than the GIL could change hands."""
 
@@ -60,7 +59,7 @@ def pause_briefly(host: Host, frame: Frame) -> bool:
     release_gil(frame)
     now = nanoseconds()
     if frame.due == 0:
-        frame.due = now + _PATIENCE_NANOSECONDS
+        frame.due = now + host.patience
     if now >= frame.due:
         return False
     if frame.armed and frame.sleeps:
