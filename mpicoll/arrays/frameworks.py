@@ -199,10 +199,15 @@ class Paddle(_Mutable):
         # Paddle would read uint16 as bfloat16.
         if (dtype := self.theirs.get(array.dtype)) is None or array.dtype == np.uint16:
             return array
-        if array.dtype not in _NOT_IN_NUMPY:
-            return self.module.from_dlpack(array)
-        carrier = self.module.from_dlpack(array.reshape(-1).view(_CARRIERS[array.itemsize]))
+        if array.dtype not in _NOT_IN_NUMPY and array.dtype.char not in "ILQ":
+            return self._sharing(array)
+        carrier = self._sharing(array.reshape(-1).view(f"i{array.itemsize}"))
         return carrier.view(dtype).reshape(array.shape)
+
+    def _sharing(self, array: np.ndarray) -> Any:
+        # Not from_dlpack, which waits with the GIL for a lock that Paddle's threads hold while
+        # they wait for the GIL to free such a tensor.
+        return self.module.Tensor(array, place=self.module.CPUPlace(), zero_copy=True)
 
     def will_write(self, tensor: Any) -> None:
         tensor._bump_inplace_version()

@@ -113,6 +113,13 @@ def test_operators(world, mode):
     assert_close(rows.grad, table.grad[2 * rank : 2 * rank + 2])
 
 
+@pytest.mark.exhaustive
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("repeat", range(40))
+def test_paddles_threads_may_free_one_result_while_another_is_made(world, repeat):
+    test_operators(world, "full_graph")
+
+
 def test_every_declared_gradient_is_offered():
     assert set(filter(mpicoll.ops.gradient_of, mpicoll.ops.OPERATORS)) <= set(dir(mp.ops))
 
