@@ -77,10 +77,12 @@ class NativeBackend(Channel):
         open_pipes(self._segment)
 
     def agree(self, signature: int) -> bool:
+        self._work.routed = 0
         self._views["parts"].fill(0)
         return self._run(self._schedule(BARRIER, BOOL, None, 0), signature, 0, None, None)
 
     def attempt(self, call: Call, x: Any, out: Any) -> bool:
+        self._work.routed = 0
         self._views["parts"][:] = parts_of(call)
         schedule = self._schedule(call.collective, call.dtype, call.reduction, call.root)
         return self._run(schedule, call.signature, call.block * call.dtype.itemsize, x, out)

@@ -124,6 +124,9 @@ class Workspace(ctypes.Structure):
     told: int
     heard: int
     parts: int
+    routed: int
+    """Unless 0, stands for the call that `result`, `rows`, `parts` and `block` are those of."""
+    block: int
     announced: int
     """The signature of a kind of call and the shape of its input, as the root last told them."""
     new_array: int

@@ -148,16 +148,20 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
     signature = sign(routing, shape, counts, current.counts != host.none)
     if signature == NO_PLAN:
         return UNFIT
-    tell(routing, shape, counts, told, heard)
-    if routing.exchanges:
-        plan = as_plan(data_of(field(schedules, COUNTS_PLAN)))
-        plan.signature = signature ^ COUNTS_STAGE
-        enter(work, host, current)
-        outcome = run_plan(host, plan, work.told, work.heard)
-        if outcome != AGREED:
-            return outcome
-    measure(routing, shape, heard, words_at(work.rows), words_at(work.result))
-    block = route(routing, shape, told, heard, routing.itemsize, words_at(work.parts))
+    # Routing takes time for each rank, and a loop often repeats its call.
+    if routing.uneven or work.routed != signature ^ current.collective:
+        tell(routing, shape, counts, told, heard)
+        if routing.exchanges:
+            plan = as_plan(data_of(field(schedules, COUNTS_PLAN)))
+            plan.signature = signature ^ COUNTS_STAGE
+            enter(work, host, current)
+            outcome = run_plan(host, plan, work.told, work.heard)
+            if outcome != AGREED:
+                return outcome
+        measure(routing, shape, heard, words_at(work.rows), words_at(work.result))
+        work.block = route(routing, shape, told, heard, routing.itemsize, words_at(work.parts))
+        work.routed = 0 if routing.uneven else signature ^ current.collective
+    block = work.block
     if block == ABSENT or 0 < routing.longest < block:
         return UNFIT
     if is_guess and block > _LARGEST_GUESS and not routing.exchanges:

@@ -23,15 +23,17 @@ _COUNT = object.__basicsize__ // WORD
 def survey(self: int, arguments: int, count: int) -> int:
     host, arrays = as_host(data_of(self)), load(arguments, 0)
     writable = to_integer(load(arguments, 1))
-    key = 2
+    key, dtype, dtype_key = 2, 0, 0
     for i in range(load(arrays, _COUNT)):
         array = field(arrays, i)
         if type_of(array) != host.ndarray:
             return from_integer(0)
         if not (can_take_result(array) if writable else is_contiguous(array)):
             return from_integer(0)
-        key = mix(mix(key, hash_of(dtype_of(array))), ndim_of(array))
-        key = mix(key, type_of(dtype_of(array)))
+        if dtype_of(array) != dtype:
+            dtype = dtype_of(array)
+            dtype_key = mix(hash_of(dtype), type_of(dtype))
+        key = mix(key, dtype_key + ndim_of(array))
         for axis in range(ndim_of(array)):
             key = mix(key, load(shape_of(array), axis))
     return from_integer(key | 2)
