@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -32,6 +33,8 @@ direct: dict[int, Communicator] = {}
 this_thread = threading.local()
 """Has `refusal` while the communicators that it uses are not the program's."""
 _is_ending = False
+_lock_of: Any = getattr(MPI, "_comm_lock", lambda comm, name: nullcontext())
+"""The lock with which mpi4py has threads take turns in a lower-case collective."""
 
 
 class Route:
@@ -90,8 +93,11 @@ class Route:
             try:
                 if type(call) is str or method.name in poll.doubts:
                     reason = poll.vote(ring, method, arguments, call)
-                if reason is None:
+                if reason is None and method.is_on_arrays:
                     rest = call[0](ring)
+                elif reason is None:
+                    with _lock_of(self.mpi, method.name):
+                        rest = call[0](ring)
             except Unsupported as seen_by_all:
                 reason = str(seen_by_all)
             except DISAGREEMENTS as error:
