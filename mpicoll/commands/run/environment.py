@@ -23,6 +23,7 @@ def describe_job() -> None:
     """Set those of torchrun's variables that are missing, and known without communication."""
     if (place := _place()) is not None:
         rank, size, local_rank, local_size = place
+        local_rank = rank if local_size == size else local_rank  # Open MPI's go in another order.
         _set_missing(RANK=rank, WORLD_SIZE=size, LOCAL_RANK=local_rank, LOCAL_WORLD_SIZE=local_size)
         _set_missing(ROLE_RANK=rank, ROLE_WORLD_SIZE=size, ROLE_NAME="default")
         if local_size == size:
