@@ -74,7 +74,7 @@ def test_ranks_get_input_variables_threads_and_the_collectives(tmp_path):
         assert [int(os.environ[name]) for name in names.split()][:4] == [rank, 3, rank, 3]
         assert share <= int(os.environ["OMP_NUM_THREADS"]) <= len(os.sched_getaffinity(0))
         assert len(set(comm.allgather((os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])))) == 1
-        assert comm.bcast(sys.stdin.read() if rank == 0 else None) == "some input\\n"
+        assert comm.bcast(sys.stdin.readline() if rank == 0 else None) == "some input\\n"
 
         # Each rank reaches the communicator in a way of its own.
         own = [comm, MPI.Comm.f2py(comm.py2f()), pkl5.Intracomm(comm)][rank]
