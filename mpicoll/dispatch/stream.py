@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from ..errors import MpicollError
 from ..transport.ring import Ring
 from ..transport.state import COMPILED, GATE
-from ..transport.threads import Worker
+from ..transport.threads import SafeLock, Worker
 from ..transport.waiting import Backoff
 from .work import WAITING, Work, first_to_end
 
@@ -43,7 +43,7 @@ class Stream:
         self._state = ring.state
         self._queue: deque[tuple[Work[Any], Callable[[], Any], bool]] = deque()
         """Work stays here until its callbacks have run. The flag is `_in_collective` for it."""
-        self._turn = threading.RLock()
+        self._turn = SafeLock()
         self._caller = threading.RLock()
         self._runner: int | None = None
         self._in_collective = False

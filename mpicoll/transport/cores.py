@@ -12,7 +12,7 @@ from . import delivery, mpi_link, primitives
 from .family import ENVELOPE, PAYLOAD
 from .layouts import DTYPES, FIRST_CODE, axes_of, axis_length, code_of
 from .state import ABANDONED
-from .threads import uses_mpi
+from .threads import SafeLock, uses_mpi
 from .transfers import Box, Peer, Transfer
 
 MISS: Any = NotImplemented
@@ -104,7 +104,7 @@ class InterpretedCore(Core):
         box.peers = defaultdict(Peer)
         box.active, box.posted, box.unclaimed = (defaultdict(int) for _ in range(3))
         box.context = primitives.Surroundings(ring.family, self.address_of, _empty)
-        self._lock = threading.RLock()
+        self._lock = SafeLock()
         self._inside: int | None = None
         self._put_off: deque[Transfer] = deque()
         self.post, self.advance = uses_mpi(self._post), uses_mpi(self._advance)

@@ -6,7 +6,6 @@ timeout, and their number is not bound by MPI's few thousand contexts.
 
 import pickle
 import resource
-import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -79,7 +78,7 @@ class Family:
         self._signed_off: set[int] = set()
         self._notice_status = MPI.Status()
         self.is_listening = False
-        self.lock = threading.RLock()
+        self.lock = threads.SafeLock()
         self._idle_probe = min(self._time_probe() for _ in range(_IDLE_PROBES))
 
     @threads.uses_mpi

@@ -4,6 +4,7 @@ There they never call MPI. They hand each such step to whichever of the program'
 waits in mpicoll, and the program's threads take turns.
 """
 
+import _thread
 import logging
 import threading
 from collections import deque
@@ -64,6 +65,18 @@ def run_handed() -> bool:
             outcome.set_result(result)
             moved |= result is not False
     return moved
+
+
+class SafeLock(_thread.RLock):
+    """A reentrant lock. With Python 3.14's own, Ctrl-C as a `with` begins leaves it held."""
+
+    def __enter__(self) -> bool:
+        try:
+            return self.acquire()
+        except BaseException:
+            with suppress(RuntimeError):  # The signal came while another thread had it.
+                self.release()
+            raise
 
 
 class Worker:
