@@ -19,11 +19,24 @@ from ..errors import MpicollError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+class SafeLock(_thread.RLock):
+    """A reentrant lock. With Python 3.14's own, Ctrl-C as a `with` begins leaves it held."""
+
+    def __enter__(self) -> bool:
+        try:
+            return self.acquire()
+        except BaseException:
+            with suppress(RuntimeError):  # The signal came while another thread had it.
+                self.release()
+            raise
+
+
 restricted = False
 """Whether MPI runs below MPI_THREAD_MULTIPLE."""
 _own: set[int] = set()
 _handed: deque[tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]] = deque()
-_mpi_turn = threading.RLock()
+_mpi_turn = SafeLock()
 
 
 def must_hand_over() -> bool:
@@ -65,18 +78,6 @@ def run_handed() -> bool:
             outcome.set_result(result)
             moved |= result is not False
     return moved
-
-
-class SafeLock(_thread.RLock):
-    """A reentrant lock. With Python 3.14's own, Ctrl-C as a `with` begins leaves it held."""
-
-    def __enter__(self) -> bool:
-        try:
-            return self.acquire()
-        except BaseException:
-            with suppress(RuntimeError):  # The signal came while another thread had it.
-                self.release()
-            raise
 
 
 class Worker:

@@ -354,6 +354,8 @@ def test_ctrl_c_in_the_poll_of_an_idle_ring_leaves_it_working(comm, ring):
             raise KeyboardInterrupt
 
     meet_outside_mpicoll()
+    while ring._ring.mailbox.progress("the end of the last message"):
+        pass
     previous = signal.signal(signal.SIGALRM, interrupt)
     try:
         for turn in range(200):
