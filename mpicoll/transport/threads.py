@@ -20,10 +20,10 @@ from ..errors import MpicollError
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class SafeLock(_thread.RLock):
+class SafeLock(_thread.RLock):  # type: ignore[misc]
     """A reentrant lock. With Python 3.14's own, Ctrl-C as a `with` begins leaves it held."""
 
-    def __enter__(self) -> bool:
+    def __enter__(self) -> bool:  # type: ignore[override]
         try:
             return self.acquire()
         except BaseException:
