@@ -36,7 +36,6 @@ def in_every_wait(comm, culprit, check):
         rings = {name: stack.enter_context(comm.dup()) for name in WAITS}
         for ring in rings.values():
             warm_up(ring)
-        meet_outside_mpicoll()
         try:
             if comm.rank == CULPRIT:
                 culprit(rings.values())
@@ -250,7 +249,6 @@ def ctrl_c_ends_every_wait(comm):
 
     for name, wait in WAITS.items():
         warm_up(ring := comm.dup())
-        meet_outside_mpicoll()
         try:
             if comm.rank == 0:
                 with raises(KeyboardInterrupt), ring:

@@ -66,7 +66,6 @@ def closing_a_ring_under_another_threads_wait(comm):
     for name in ("large allreduce", "send", "recv"):
         with comm.dup() as ring, ThreadPoolExecutor() as pool:
             warm_up(ring)
-            meet_outside_mpicoll()
             if comm.rank == 0:
                 waiting = pool.submit(WAITS[name], ring)
                 time.sleep(0.05)

@@ -39,13 +39,17 @@ WAITS = {
 
 
 def warm_up(comm):
-    """Repeat the calls of WAITS until shm runs them in compiled code."""
+    """Repeat the calls of WAITS until shm runs them in compiled code.
+
+    All ranks have left the last of them when this returns, so any may now break the ring.
+    """
     for _ in range(3):
         for x in (SMALL, LARGE):
             comm.allreduce(x)
             for peer in range(comm.size):
                 comm.sendrecv(x, (comm.rank + peer) % comm.size, (comm.rank - peer) % comm.size)
         comm.barrier()
+    meet_outside_mpicoll()
 
 
 def meet_outside_mpicoll():
