@@ -15,8 +15,9 @@ from ..dispatch.arguments import Arguments
 from ..dispatch.engine import Engine
 from ..dispatch.fusion import Fusion
 from ..dispatch.objects import Objects
-from ..dispatch.stream import Stream
-from ..dispatch.work import Work
+from ..dispatch.stream import BegunWork, Stream
+from ..dispatch.work import FinishedWork, Work
+from ..kernels.channel import Early
 
 
 class Base:
@@ -24,11 +25,13 @@ class Base:
         self._service = service.Service(engine)
         self._engine = engine
         self._ring = engine.ring
-        self._stream = self._service.stream
-        self._run = engine.channel.accelerate(
-            partial(_run_blocking, self._stream, engine), engine.cache, in_turn=False
-        )
+        self._stream = stream = self._service.stream
+        accelerate = engine.channel.accelerate
+        self._run = accelerate(partial(_run_blocking, stream, engine), engine.cache, in_turn=False)
         """Runs the collective with these `Arguments`."""
+        early = Early(partial(FinishedWork, stream), partial(_resume, stream, engine))
+        self._queue = accelerate(partial(_queue, stream, engine), engine.cache, False, early)
+        """`_run`, in the background."""
 
     @cached_property
     def _fusion(self) -> Fusion:
@@ -39,16 +42,6 @@ class Base:
         reject: Any = partial(self._stream.call, self._engine.reject)
         return Objects(self._ring.rank, self._ring.size, self._run, reject)
 
-    def _queue(self, *arguments: Any) -> Any:
-        """`_run`, in the background."""
-        if len(arguments) > 4:
-            arguments = Arguments(*arguments).by_value()
-        function = partial(self._engine.run, *arguments)
-        for value in (values := arguments[1:3] + arguments[7:8]):
-            if value is not None and type(value) is not np.ndarray:
-                return self._submit(function, values)
-        return self._stream.submit(function)
-
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
     ) -> Any:
@@ -58,9 +51,30 @@ class Base:
         return self._stream.call(function, *arguments)
 
     def _submit(self, function: Callable[[], Any], values: Any, nests: bool = False) -> Any:
-        if any_on_device(values):
-            return self._engine.devices.streams.submit(self._stream, function, values, nests)
-        return self._stream.submit(function, None, nests)
+        return _submit(self._stream, self._engine, function, values, nests)
+
+
+def _submit(stream: Stream, engine: Engine, function: Any, values: Any, nests: bool) -> Any:
+    if any_on_device(values):
+        return engine.devices.streams.submit(stream, function, values, nests)
+    return stream.submit(function, None, nests)
+
+
+def _queue(stream: Stream, engine: Engine, *arguments: Any) -> Any:
+    if len(arguments) > 4:
+        arguments = Arguments(*arguments).by_value()
+    function = partial(engine.run, *arguments)
+    for value in (values := arguments[1:3] + arguments[7:8]):
+        if value is not None and type(value) is not np.ndarray:
+            return _submit(stream, engine, function, values, False)
+    return stream.submit(function)
+
+
+def _resume(stream: Stream, engine: Engine, *arguments: Any) -> Any:
+    if len(arguments) > 4:
+        arguments = Arguments(*arguments).by_value()
+    work: Work[Any] = BegunWork(stream, engine.channel.is_offer_met)
+    return stream.append(partial(engine.run, *arguments), work, True)
 
 
 def _run_blocking(stream: Stream, engine: Engine, *arguments: Any) -> Any:

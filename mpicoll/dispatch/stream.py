@@ -30,6 +30,17 @@ class QueuedWork(Work[T]):
     _watch = _poll = _advance
 
 
+class BegunWork(QueuedWork[T]):
+    """A call that only lacks the other ranks' data. Whoever finds that there ends it."""
+
+    def __init__(self, stream: "Stream", can_end: Callable[[], bool]) -> None:
+        self._stream, self._can_end = stream, can_end
+
+    def _advance(self) -> None:
+        if self._can_end():
+            self._stream.lend_thread(self)  # type: ignore[attr-defined]
+
+
 class Stream:
     """A ring's queue of collectives. Whichever thread holds the turn runs the oldest."""
 
@@ -87,16 +98,11 @@ class Stream:
         self, function: Callable[[], T], work: Work[T] | None = None, nests: bool = False
     ) -> Work[T]:
         """Queue `function`, which `nests` if it makes calls on the ring of its own."""
-        state, queue = self._state, self._queue
-        self._submitted += 1
+        state = self._state
         if self._alarm and work is self._runner is None and state[GATE] + state[COMPILED] == 0:
             # Nothing holds the gate, so the ring is sound and no call is under way.
-            work = QueuedWork(self)
-            state[GATE] += 1
-            queue.append((work, function, not nests))
-            if not self._alarm:
-                self._worker.wake()
-            return work
+            return self.append(function, QueuedWork(self), not nests)
+        self._submitted += 1
         self.ring.check()
         work = work or QueuedWork(self)
         if self._runner == get_ident():
@@ -115,6 +121,15 @@ class Stream:
             self.run_until(work)
         return work
 
+    def append(self, function: Callable[[], T], work: Work[T], is_collective: bool) -> Work[T]:
+        """`submit`, for a caller that knows the queue to be empty and the ring its own."""
+        self._submitted += 1
+        self._state[GATE] += 1
+        self._queue.append((work, function, is_collective))
+        if not (self._alarm or self._worker.wake()):
+            self.run_until(work)
+        return work
+
     def hurry(self) -> bool:
         """Have the ring's thread look at the queue now. False if no thread can start."""
         if (alarm := self._alarm) is not None:
@@ -128,6 +143,12 @@ class Stream:
             self.check_process()
         if self._runner is not None and self._runner == get_ident():
             raise MpicollError("queued work waits for later work on its ring")
+        self.lend_thread(work)
+        if not work._finished:
+            first_to_end([work], None)
+
+    def lend_thread(self, work: Work[Any]) -> None:
+        """Run queued work up to `work` on this thread, unless another is at it."""
         try:
             self._run_queue(work)
         except BaseException as error:
@@ -136,8 +157,6 @@ class Stream:
             # The worker may have found the turn taken. If it naps, it will soon look by itself.
             if self._queue and not self._alarm:
                 self.hurry()
-        if not work._finished:
-            first_to_end([work], None)
 
     def drain(self) -> None:
         """Wait for the queued collectives and their callbacks, without raising their errors."""

@@ -198,6 +198,15 @@ class Work(Generic[T]):
                 logging.getLogger("mpicoll").exception("a Work's done callback raised")
 
 
+class FinishedWork(Work[T]):
+    """A call that ended as it was made."""
+
+    _finished = True
+
+    def __init__(self, stream: Issuer, result: T) -> None:
+        self._stream, self._result = stream, result
+
+
 class CombinedWork(Work[T]):
     """`finish(the results of parts)`, made as soon as all have ended. They are of one ring."""
 

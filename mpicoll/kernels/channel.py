@@ -57,6 +57,18 @@ class Lists(NamedTuple):
     """The same, the other way."""
 
 
+class Early(NamedTuple):
+    """What compiled code needs to begin an asynchronous call at once. Each gives its `Work`."""
+
+    finished: Callable[[Any], Any] | None
+    """(result), if the call has also ended."""
+    resume: Callable[..., Any] | None
+    """(*arguments), to queue the rest of it ahead of any other call."""
+
+
+LATE = Early(None, None)
+
+
 class Channel(Backend):
     """A backend for host arrays in which a ring's ranks meet. A ring has one, for life."""
 
@@ -87,13 +99,18 @@ class Channel(Backend):
         return None
 
     def accelerate(
-        self, run: Callable[..., Any], cache: PlanCache, *, in_turn: bool
+        self, run: Callable[..., Any], cache: PlanCache, in_turn: bool, early: Early = LATE
     ) -> Callable[..., Any]:
         """A function like `run` that leaves to it only the calls for which `cache` has no plan.
 
         Unless the caller is `in_turn` on the ring's stream, also those that find the ring in use.
+        With `early`, `run` is asynchronous, and also gets the calls that might have to wait.
         """
         return run
+
+    def is_offer_met(self) -> bool:
+        """Whether the call that `Early.resume` was given can now end without waiting."""
+        return False
 
     def open(self) -> None:
         """Begin to serve the ring, now that the backend has started on all ranks."""

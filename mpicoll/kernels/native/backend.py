@@ -17,7 +17,7 @@ from ...collectives import BARRIER, Collective, Shape
 from ...dtypes import BOOL, DType
 from ...errors import MpicollError, UnavailableError
 from ...transport.group import RingGroup
-from ..channel import Channel, Lists, call_from
+from ..channel import LATE, Channel, Early, Lists, call_from
 from ..prepared import ANNOUNCED_WORDS, MOST_AXES, PlanCache
 from ..routing import NOTE_WORDS, PART_WORDS, size_class
 from ..summation import Summation
@@ -96,11 +96,15 @@ class NativeBackend(Channel):
         return schedule, *(None if each is None else self.plan(each) for each in preludes)
 
     def accelerate(
-        self, run: Callable[..., Any], cache: PlanCache, *, in_turn: bool
+        self, run: Callable[..., Any], cache: PlanCache, in_turn: bool, early: Early = LATE
     ) -> Callable[..., Any]:
         counts, rows = self._views["counts"], self._views["rows"]
-        owner = (self._words, run, in_turn, *cache, arrays.adapters, counts, rows, self)
+        owner = (self._words, run, in_turn, *early, *cache, arrays.adapters, counts, rows, self)
         return library.load().bind("dispatch", owner)
+
+    @cached_property
+    def is_offer_met(self) -> Callable[[], bool]:  # type: ignore[override]
+        return self._segment.bind("is_offer_met")  # type: ignore[no-any-return]
 
     @cached_property
     def lists(self) -> Lists:  # type: ignore[override]

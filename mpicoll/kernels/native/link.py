@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...transport.cores import MISS, Core, Front
-from ...transport.layouts import CODES, DTYPES, MOST_AXES
+from ...transport.layouts import CODES, DTYPES, FIRST_CODE, MOST_AXES
 from ...transport.threads import uses_mpi
 from ...transport.transfers import BUCKETS, OBJECT_FIELDS, Transfer
 from . import library, tensors
@@ -102,6 +102,7 @@ class CompiledCore(Core):
         self._kit = MessageKit(**{name: id(value) for name, value in _CONSTANTS.items()})
         self._kit.itemsizes, self._kit.transfer_type = _ITEMSIZES.ctypes.data, id(self.new_transfer)
         self._kit.new_array = tensors.numpy_function(tensors.NEW_FROM_DESCR)
+        self._kit.last_code = FIRST_CODE
         self._kit.shape = self._zeros(MOST_AXES)
         box.kit = ctypes.addressof(self._kit)
         self._bind = partial(library.load().bind, owner=words_of(box))

@@ -102,6 +102,8 @@ class MessageKit(ctypes.Structure):
     copy: int
     codes: int
     dtypes: int
+    last_code: int
+    """Tried first, to save a look-up."""
     itemsizes: int
     transfer_type: int
     work_type: int

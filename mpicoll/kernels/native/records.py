@@ -52,6 +52,8 @@ class Host(ctypes.Structure):
     size: int
     step: int
     """The number of the next meeting."""
+    offered: int
+    """Unless 0, the signature with which this rank has raised its flag for that ahead of time."""
     closed: int
     busy: int
     """Whether a collective is under way."""
@@ -103,6 +105,8 @@ class Host(ctypes.Structure):
     tuple: int
     copy: int
     begin_wait: int
+    refuse_change: int
+    """A callable that raises, because a call no longer is what the rank has offered."""
     fail: int
     """A callable that breaks the ring for the exception that it is given."""
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from .records import _record
 
-WORKSPACE, FALLBACK, IN_TURN, KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(10)
+WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, KEYS, PREPARED, HISTORY, SHAPES = range(9)
+ADAPTERS, COUNTS, ROWS = range(9, 12)
 """The items of the tuple that `dispatch` is bound to."""
 ARGUMENTS = 10
 IN_ONE_STEP, IN_SLICES, UP_THE_TREE, THROUGH_SLOTS = range(4)
@@ -127,6 +128,9 @@ class Workspace(ctypes.Structure):
     routed: int
     """Unless 0, stands for the call that `result`, `rows`, `parts` and `block` are those of."""
     block: int
+    dtype: int
+    dtype_hash: int
+    """That of `dtype`, the last call's. If it is stale the look-up fails, which forgets it."""
     announced: int
     """The signature of a kind of call and the shape of its input, as the root last told them."""
     new_array: int
@@ -162,5 +166,7 @@ class Invocation(ctypes.Structure):
     reference only if it is not the one before it."""
     blind_key: int
     """Unless 0, the key of a call in which this rank has no array."""
+    is_early: int
+    """Whether it is asynchronous, and so may not wait."""
     has_met: int
     is_bad: int

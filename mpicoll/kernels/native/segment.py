@@ -4,11 +4,11 @@ import ctypes
 import time
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from ...errors import PeerError, UnavailableError
+from ...errors import MpicollError, PeerError, UnavailableError
 from ...transport.cores import MISS
 from ...transport.group import RingGroup
 from ...transport.topology import Topology
@@ -29,6 +29,10 @@ _NOTICE_SECONDS = 0.5
 def meeting_tree(size: int, forced_radix: int | None, is_crowded: bool) -> Topology:
     """Ranks that share cores meet directly: a tree's leaders would each need a turn on one."""
     return Topology(size, 0) if is_crowded and not forced_radix else Topology.of(size, forced_radix)
+
+
+def _refuse_change() -> NoReturn:
+    raise MpicollError("the arrays of an asynchronous call were changed before it was done")
 
 
 class Segment:
@@ -111,7 +115,7 @@ class Segment:
         host.list, host.tuple = id(list), id(tuple)
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)
         begin_wait, fail = self._begin_wait, ring.fail
-        host.begin_wait, host.fail = id(begin_wait), id(fail)
+        host.begin_wait, host.fail, host.refuse_change = map(id, (begin_wait, fail, _refuse_change))
         self._kept = [tables, scratch, begin_wait, fail]
 
     def _missing(self) -> Sequence[int]:

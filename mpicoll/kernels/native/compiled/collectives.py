@@ -35,6 +35,7 @@ from .waiting import (
     as_frame,
     begin_collective,
     hold_gil,
+    in_python,
     new_frame,
     release_gil,
 )
@@ -101,7 +102,10 @@ def run_plan(host: Host, plan: Plan, x: int, out: int) -> int:
     begin_collective(frame, x, out)
     host.busy = 1
     host.users += 1
-    if plan.program:
+    if host.offered != 0 and host.offered != plan.signature:
+        in_python(host, frame, host.refuse_change)
+        outcome = RAISED
+    elif plan.program:
         outcome = run_program(host, frame, plan)
     elif plan.large:
         outcome = _large(host, frame, plan)
@@ -116,11 +120,25 @@ def run_plan(host: Host, plan: Plan, x: int, out: int) -> int:
 
 
 @compiled
+def known_plan(schedule: int, block: int) -> int:
+    """A borrowed reference to the words of the `Plan` for `block` bytes, or to None."""
+    return item(field(schedule, _PLANS), size_class(block))
+
+
+@compiled
+def aim(work: Workspace, plan: Plan, signature: int, block: int) -> None:
+    """Fit a plan to the call at hand."""
+    plan.signature, plan.block, plan.parts = signature, block, work.parts
+    plan.x_pieces, plan.x_stride, work.x_pieces = work.x_pieces, work.x_stride, 0
+    plan.out_pieces, plan.out_stride = work.out_pieces, work.out_stride
+
+
+@compiled
 def run_schedule(
     work: Workspace, host: Host, schedule: int, signature: int, block: int, x: int, out: int
 ) -> int:
     """Run the parts at `work.parts` on arrays, either of which may be 0."""
-    words = give(item(field(schedule, _PLANS), size_class(block)))
+    words = give(known_plan(schedule, block))
     if words == host.none:
         decref(words)
         length = from_integer(block)
@@ -130,9 +148,7 @@ def run_schedule(
             abandon(host)
             return RAISED
     plan = as_plan(data_of(words))
-    plan.signature, plan.block, plan.parts = signature, block, work.parts
-    plan.x_pieces, plan.x_stride, work.x_pieces = work.x_pieces, work.x_stride, 0
-    plan.out_pieces, plan.out_stride = work.out_pieces, work.out_stride
+    aim(work, plan, signature, block)
     outcome = run_plan(host, plan, data_of(x) if x else 0, data_of(out) if out else 0)
     if outcome == RAISED and plan.program:
         # Never freed, because MPI may still be working on them.

@@ -12,9 +12,11 @@ from ..schedules import (
     ADAPTERS,
     ARGUMENTS,
     FALLBACK,
+    FINISHED,
     IN_TURN,
     KEYS,
     PREPARED,
+    RESUME,
     WORKSPACE,
     Invocation,
     Workspace,
@@ -66,7 +68,7 @@ from .python_api import (
 )
 from .routing import as_routing, call_key, mix, options_key, shared, words_at
 from .steps import AGREED, DISAGREED, RAISED, as_plan
-from .waiting import abandon
+from .waiting import abandon, tell_peers_why
 
 _new_invocation, _as_invocation = on_stack(Invocation), view_as(Invocation)
 _slot_of = shared(slot_of)
@@ -167,10 +169,11 @@ def _find(work: Workspace, host: Host, current: Invocation) -> bool:
         return _use(host, current, current.blind_key)
     form = _adapter_field(host, current, current.x, FORM)
     form, ndim = 0 if form == host.none else to_integer(form), ndim_of(example)
-    key = call_key(options, hash_of(dtype_of(example)), ndim, form, has_x, has_counts)
-    if not (
-        _use(host, current, key) and are_equal(dtype_of(example), field(current.prepared, DTYPE))
-    ):
+    if dtype_of(example) != work.dtype:
+        work.dtype, work.dtype_hash = dtype_of(example), hash_of(dtype_of(example))
+    key = call_key(options, work.dtype_hash, ndim, form, has_x, has_counts)
+    if not (_use(host, current, key) and are_equal(work.dtype, field(current.prepared, DTYPE))):
+        work.dtype = 0
         return False
     copy_shape(work.shape, shape_of(example), ndim)
     routing = as_routing(routing_of(current.prepared))
@@ -269,12 +272,17 @@ def _run(work: Workspace, host: Host, current: Invocation) -> int:
     outcome = UNFIT
     if _find(work, host, current):
         is_announced = field(field(current.prepared, SCHEDULES), SHAPE_PLAN) != host.none
-        if is_announced:
+        if is_announced and not current.is_early:
             outcome = _from_root(work, host, current)
-        else:
+        elif not (is_announced and current.blind_key):
             outcome = attempt_call(work, host, current, False)
     if outcome == AGREED:
-        return _answer(work, host, current)
+        answer = _answer(work, host, current)
+        if answer == 0 or not current.is_early:
+            return answer
+        finished = call_with(field(current.owner, FINISHED), answer)
+        decref(answer)
+        return finished
     if outcome == RAISED:
         return 0
     if pending_error():
@@ -300,7 +308,7 @@ def dispatch(self: int, arguments: int, count: int) -> int:
         current = _as_invocation(_new_invocation())
         for i in range(ARGUMENTS):
             store(address_of(current), i, load(arguments, i) if i < count else host.none)
-        current.owner = self
+        current.owner, current.is_early = self, field(self, FINISHED) != host.none
         work.busy = 1
         host.users += 1
         store(host.state, COMPILED, takes_turn)
@@ -309,7 +317,13 @@ def dispatch(self: int, arguments: int, count: int) -> int:
         release(0 if current.source == current.x else current.source)
         release(0 if current.target == current.out else current.target)
         release(current.prepared)
+        work.busy = 0
+        if current.is_early and host.offered:
+            # No other call may come between the offer and the rest.
+            answer = vectorcall(field(self, RESUME), arguments, count, 0)
+            if answer == 0:
+                abandon(host)
+                tell_peers_why(host)
         store(host.state, COMPILED, 0)
         host.users -= 1
-        work.busy = 0
     return vectorcall(field(self, FALLBACK), arguments, count, 0) if answer == host.miss else answer

@@ -5,7 +5,8 @@ from ...prepared import HISTORY_LENGTH, MOST_AXES, PreparedCall
 from ...routing import ABSENT, COUNTS_STAGE, Routing
 from ..records import WORD, Host
 from ..schedules import COUNTS, HISTORY, ROWS, SHAPES, Invocation, Workspace
-from .collectives import run_plan, run_schedule
+from .collectives import aim, known_plan, run_plan, run_schedule
+from .early import offer_early, takes_one_meeting
 from .language import compiled, on_stack
 from .machine import copy, load, store
 from .objects import (
@@ -13,6 +14,7 @@ from .objects import (
     assign,
     dtype_of,
     field,
+    item,
     ndim_of,
     new_from_descr,
     set_item,
@@ -57,7 +59,8 @@ def enter(work: Workspace, host: Host, current: Invocation) -> None:
         calls = load(host.state, CALLS) + 1
         store(host.state, CALLS, calls)
         slot, ndim = calls % HISTORY_LENGTH, as_routing(routing_of(current.prepared)).ndim
-        set_item(field(current.owner, HISTORY), slot, give(current.prepared))
+        if item(field(current.owner, HISTORY), slot) != current.prepared:
+            set_item(field(current.owner, HISTORY), slot, give(current.prepared))
         shapes = data_of(field(current.owner, SHAPES))
         for axis in range(ndim):
             store(shapes, slot * MOST_AXES + axis, load(work.shape, axis))
@@ -137,6 +140,12 @@ def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing)
 
 
 @compiled
+def _is_brief(host: Host, schedule: int, block: int) -> bool:
+    words = known_plan(schedule, block)
+    return words != host.none and takes_one_meeting(host, as_plan(data_of(words)), block)
+
+
+@compiled
 def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: bool) -> int:
     """Meet the other ranks with the shape at `work.shape`, and run the call if they agree."""
     routing, schedules = (
@@ -146,7 +155,7 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
     shape, counts = words_at(work.shape), words_at(work.counts)
     told, heard = words_at(work.told), words_at(work.heard)
     signature = sign(routing, shape, counts, current.counts != host.none)
-    if signature == NO_PLAN:
+    if signature == NO_PLAN or (current.is_early and routing.exchanges):
         return UNFIT
     # Routing takes time for each rank, and a loop often repeats its call.
     if routing.uneven or work.routed != signature ^ current.collective:
@@ -166,6 +175,9 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
         return UNFIT
     if is_guess and block > _LARGEST_GUESS and not routing.exchanges:
         return UNFIT
+    schedule = field(schedules, DATA_SCHEDULE)
+    if current.is_early and not _is_brief(host, schedule, block):
+        return UNFIT
     if not _lay_out(work, host, current, routing):
         return UNFIT
     if routing.interleaves and block:
@@ -175,8 +187,13 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
         )
         work.x_stride = _bytes_of(routing, work.shape) // work.x_pieces
         work.out_stride = _bytes_of(routing, work.result) // work.out_pieces
+    if current.is_early:
+        plan = as_plan(data_of(known_plan(schedule, block)))
+        aim(work, plan, signature, block)
+        if not offer_early(host, plan, data_of(current.sent) if current.sent else 0):
+            return UNFIT
+        work.x_pieces = plan.x_pieces
     enter(work, host, current)
-    schedule = field(schedules, DATA_SCHEDULE)
     return run_schedule(work, host, schedule, signature, block, current.sent, current.received)
 
 

@@ -71,10 +71,12 @@ def _describe(kit: MessageKit, handle: int, array: int) -> bool:
     """Fill in the layout and size, if `array` is an ndarray whose layout fits the word."""
     if array == 0 or type_of(array) != kit.ndarray:
         return False
-    found = get(kit.codes, dtype_of(array))
-    if found == 0:
-        return _recall(kit, handle, array)
-    transfer, code, axes = as_transfer(handle), to_integer(found), ndim_of(array)
+    if dtype_of(array) != field(kit.dtypes, kit.last_code):
+        found = get(kit.codes, dtype_of(array))
+        if found == 0:
+            return _recall(kit, handle, array)
+        kit.last_code = to_integer(found)
+    transfer, code, axes = as_transfer(handle), kit.last_code, ndim_of(array)
     transfer.layout = pack_layout(code, axes, shape_of(array))
     transfer.nbytes = load(kit.itemsizes, code)
     for axis in range(axes):

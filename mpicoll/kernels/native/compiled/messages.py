@@ -199,7 +199,8 @@ def _run(box: NativeBox, handle: int, is_async: bool) -> int:
 def _exchange(box: NativeBox, arguments: int, layout: int) -> int:
     kit = as_kit(box.kit)
     dest, source = read_rank(box, load(arguments, DEST)), read_rank(box, load(arguments, SOURCE))
-    tag, is_async = read_integer(load(arguments, TAG)), _is_true(load(arguments, ASYNC)) & 3
+    tag, wish = read_integer(load(arguments, TAG)), load(arguments, ASYNC)
+    is_async = 0 if wish == kit.false else _is_true(wish) & 3
     if is_async > 1:
         return 0
     if dest < NO_PEER or source == UNFIT or tag == UNFIT or (dest != NO_PEER and tag == ANY):

@@ -24,7 +24,7 @@ from .tree import ask_parent, hand_down, hear_children, verdict_of
 
 
 @compiled
-def _offer(host: Host, frame: Frame, plan: Plan, start: int) -> None:
+def offer(host: Host, frame: Frame, plan: Plan, start: int) -> None:
     for distance in range(1, host.size):
         peer = neighbour(host, distance)
         part = as_part(plan.parts + peer * PART_BYTES)
@@ -66,8 +66,10 @@ def in_one_step(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
     own, reduced = as_part(plan.parts + host.rank * PART_BYTES), as_part(plan.parts).receive_bytes
     start = 0
     while True:
-        _offer(host, frame, plan, start)
-        raise_flag(host, plan.signature)
+        if host.offered == 0:
+            offer(host, frame, plan, start)
+            raise_flag(host, plan.signature)
+        host.offered = 0
         # In a large call the ranks have agreed already, so the wait can be put to use.
         if plan.large and plan.pair == 0:
             _collect(host, frame, plan, host.rank, start, streamed)

@@ -26,7 +26,7 @@ from .machine import load, load_acquire, store, store_release
 from .tree import ask_parent, hand_down, hear_children
 from .waiting import end_wait, linger, pause_briefly
 
-_SIGNATURE = 1
+SIGNATURE = 1
 PART_BYTES = ctypes.sizeof(Part)
 
 as_plan = view_as(Plan)
@@ -34,7 +34,7 @@ as_part = view_as(Part)
 
 
 @compiled
-def _header(host: Host, rank: int, step: int) -> int:
+def header(host: Host, rank: int, step: int) -> int:
     place = 2 * (rank & (HEADER_PLACES - 1)) + (step & 1)
     return host.headers + rank * host.rank_bytes + place * HEADER_BYTES
 
@@ -42,7 +42,7 @@ def _header(host: Host, rank: int, step: int) -> int:
 @compiled
 def _place(host: Host, via: int, sender: int, receiver: int, step: int) -> int:
     if via == HEADER:
-        return _header(host, sender, step) + NOTE_BYTES
+        return header(host, sender, step) + NOTE_BYTES
     if via == BOARD:
         return host.boards + sender * host.rank_bytes + (step & 1) * host.board_bytes
     owner, other = (sender, receiver) if step & 1 else (receiver, sender)
@@ -70,8 +70,8 @@ def neighbour(host: Host, distance: int) -> int:
 
 @compiled
 def raise_flag(host: Host, signature: int) -> None:
-    own = _header(host, host.rank, host.step)
-    store(own, _SIGNATURE, signature)
+    own = header(host, host.rank, host.step)
+    store(own, SIGNATURE, signature)
     store_release(own, host.step)
 
 
@@ -83,11 +83,11 @@ def await_flags(host: Host, frame: Frame, signature: int) -> int:
         return hand_down(host, ask_parent(host, frame, signature, subtree))
     step, outcome = host.step, AGREED
     for distance in range(1, host.size):
-        theirs = _header(host, neighbour(host, distance), step)
+        theirs = header(host, neighbour(host, distance), step)
         while load_acquire(theirs) != step:
             if not (pause_briefly(host, frame) or linger(host, frame)):
                 return RAISED
-        if load(theirs, _SIGNATURE) != signature:
+        if load(theirs, SIGNATURE) != signature:
             outcome = DISAGREED
     # Whoever came last is awake to get here.
     wake_all(host)

@@ -39,7 +39,7 @@ def hold_gil(frame: Frame) -> None:
 
 
 @compiled
-def _goes_on_spinning(frame: Frame) -> bool:
+def goes_on_spinning(frame: Frame) -> bool:
     """The budget is one of time, as a spin lasts from 1 to 50 ns, depending on the processor."""
     frame.spins += 1
     if frame.spins % _SPINS_BETWEEN_CLOCKS:
@@ -53,7 +53,7 @@ def _goes_on_spinning(frame: Frame) -> bool:
 @compiled
 def pause_briefly(host: Host, frame: Frame) -> bool:
     """Call between polls. False when it is Python's turn, through `linger`."""
-    if frame.due == 0 and host.spins and _goes_on_spinning(frame):
+    if frame.due == 0 and host.spins and goes_on_spinning(frame):
         relax()
         return True
     release_gil(frame)
@@ -81,7 +81,7 @@ def abandon(host: Host) -> None:
 
 
 @compiled
-def _tell_peers_why(host: Host) -> None:
+def tell_peers_why(host: Host) -> None:
     """A signal's handler runs as Python's turn begins, before any `try` of that could catch it."""
     error = _new_error()
     _fetch_error(error, error + WORD, error + 2 * WORD)
@@ -98,7 +98,7 @@ def in_python(host: Host, frame: Frame, function: int) -> bool:
     if result == 0:
         decref(frame.linger)
         abandon(host)
-        _tell_peers_why(host)
+        tell_peers_why(host)
         return False
     decref(result)
     release_gil(frame)
