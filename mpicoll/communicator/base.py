@@ -42,6 +42,15 @@ class Base:
         reject: Any = partial(self._stream.call, self._engine.reject)
         return Objects(self._ring.rank, self._ring.size, self._run, reject)
 
+    def _beginner(self, finished: Callable[[Any], Any]) -> Callable[..., Any]:
+        """Like `_queue`, but it gives None for a call that compiled code cannot begin.
+
+        For one that ends at once, it gives `finished(result)`.
+        """
+        engine = self._engine
+        early = Early(finished, partial(_resume, self._stream, engine))
+        return engine.channel.accelerate(lambda *_: None, engine.cache, False, early)
+
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
     ) -> Any:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..dispatch.composites import reduce_objects
+from ..dispatch.functions import reduce_objects
 from ..dispatch.objects import ALLGATHER_OBJECT, GATHER_OBJECT
 from .base import Base
 from .hints import Index

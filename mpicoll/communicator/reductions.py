@@ -12,7 +12,7 @@ from ..collectives import (
 )
 from ..dispatch import exact, fusion
 from ..dispatch.arguments import as_index
-from ..dispatch.composites import locate
+from ..dispatch.locations import locate
 from ..dispatch.work import Work
 from ..reductions import Reduction
 from .base import Base

@@ -23,7 +23,7 @@ from ..kernels.registry import Backends
 from ..kernels.routing import COUNTS_STAGE, NOTE_WORDS, mix
 from ..transport.group import RingGroup
 from ..transport.state import NO_PLAN
-from . import composites, layout, numbers, requests
+from . import functions, layout, numbers, requests
 from .agreement import Agreement, InStep
 from .arguments import Arguments, Operands, check_out
 from .cache import WORD, Preparer, input_shape, key_of
@@ -92,8 +92,8 @@ class Engine:
             self.backends.close()
 
     def _run_in_python(self, *arguments: Any) -> Any:
-        if composites.needs_python(given := Arguments(*arguments)):
-            return composites.reduce_in_python(self, given)
+        if functions.needs_python(given := Arguments(*arguments)):
+            return functions.reduce_in_python(self, given)
         if type(given.x) is bool and type(given.op) is str and given.op == "sum":
             return self.run(given.collective, int(given.x), *arguments[2:])  # Counting is common.
         return self._agreement.guarded(self._run, given)

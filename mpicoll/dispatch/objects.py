@@ -35,6 +35,11 @@ class Objects:
         self._run(BROADCAST_OBJECT, data, None, None, root, 0)
         return value
 
+    def broadcast_bytes(self, data: np.ndarray, root: Any) -> np.ndarray:
+        """The root's `data`, whatever its length."""
+        result: np.ndarray = self._run(BROADCAST_OBJECT, data, None, None, root, 0)
+        return result
+
     def gather(self, collective: Collective, value: Any, root: Any) -> Any:
         data = np.frombuffer(self._dump(collective, value), _BYTE)
         return _load_each(*self._run(collective, data, None, None, root, 0, None, None, None, True))

@@ -6,18 +6,18 @@ import sysconfig
 from collections.abc import Callable
 from functools import cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ... import arrays
 from ...arrays.frameworks import Torch
 from ...backend import Call, Support
-from ...collectives import BARRIER, Collective, Shape
+from ...collectives import Collective, Shape
 from ...dtypes import BOOL, DType
 from ...errors import MpicollError, UnavailableError
 from ...transport.group import RingGroup
-from ..channel import LATE, Channel, Early, Lists, call_from
+from ..channel import LATE, Channel, Early, Lists, barrier_call, call_from
 from ..prepared import ANNOUNCED_WORDS, MOST_AXES, PlanCache
 from ..routing import NOTE_WORDS, PART_WORDS, size_class
 from ..summation import Summation
@@ -77,15 +77,22 @@ class NativeBackend(Channel):
         open_pipes(self._segment)
 
     def agree(self, signature: int) -> bool:
-        self._work.routed = 0
-        self._views["parts"].fill(0)
-        return self._run(self._schedule(BARRIER, BOOL, None, 0), signature, 0, None, None)
+        if (agreed := self._agree(signature)) is None:
+            self._refuse()
+        return bool(agreed)
+
+    @cached_property
+    def _agree(self) -> Callable[[int], int | None]:
+        return partial(self._segment.bind("agree"), self.plan(barrier_call(self.group.size)))
 
     def attempt(self, call: Call, x: Any, out: Any) -> bool:
         self._work.routed = 0
         self._views["parts"][:] = parts_of(call)
         schedule = self._schedule(call.collective, call.dtype, call.reduction, call.root)
-        return self._run(schedule, call.signature, call.block * call.dtype.itemsize, x, out)
+        nbytes = call.block * call.dtype.itemsize
+        if (agreed := self._attempt(schedule, call.signature, nbytes, x, out)) is None:
+            self._refuse()
+        return bool(agreed)
 
     def run(self, call: Call, x: Any, out: Any) -> None:
         """Any of the collectives that a subclass names, as the contract has it."""
@@ -103,8 +110,8 @@ class NativeBackend(Channel):
         return library.load().bind("dispatch", owner)
 
     @cached_property
-    def is_offer_met(self) -> Callable[[], bool]:  # type: ignore[override]
-        return self._segment.bind("is_offer_met")  # type: ignore[no-any-return]
+    def is_offer_met(self) -> Callable[[], bool]:
+        return self._segment.bind("is_offer_met")
 
     @cached_property
     def lists(self) -> Lists:  # type: ignore[override]
@@ -153,11 +160,9 @@ class NativeBackend(Channel):
         plans[size_class(nbytes)] = plan
         return plan
 
-    def _run(self, schedule: PlanTable, signature: int, nbytes: int, x: Any, out: Any) -> bool:
-        if (agreed := self._attempt(schedule, signature, nbytes, x, out)) is None:
-            self.group.ring.check()
-            raise MpicollError("a collective was called from inside another on the same ring")
-        return bool(agreed)
+    def _refuse(self) -> NoReturn:
+        self.group.ring.check()
+        raise MpicollError("a collective was called from inside another on the same ring")
 
 
 def parts_of(call: Call) -> list[int]:

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 
 import mpicoll
 from mpicoll import MpicollError, PeerError
-from tests.jobs.faults.scenarios import scenario, still_works
+from tests.jobs.faults.scenarios import is_broken, scenario, still_works
 from tests.jobs.faults.waits import (
     CULPRIT,
     LARGE,
@@ -154,3 +155,41 @@ def no_shared_memory_on_one_rank(comm):
             shared[:] = LARGE + comm.rank
             for ring in (comm, fallen_back):
                 assert np.array_equal(ring.allreduce(shared), 3 * LARGE + 3)
+
+
+@scenario
+def an_array_changes_under_a_call_that_has_begun(comm):
+    with comm.dup(backend="shm") as ring:
+        warm_up(ring)
+        if comm.rank == 0:
+            with patch.object(ring._stream._worker, "wake", lambda: True):
+                work = ring.allreduce(SMALL, out=(out := np.zeros(3)), async_op=True)
+            out.flags.writeable = False
+            with raises(MpicollError, "were changed before it was done"):
+                work.wait()
+        meet_outside_mpicoll()
+        with raises(MpicollError, "were changed before it was done"):
+            while True:  # Rank 0's part of one call is there.
+                assert np.array_equal(ring.allreduce(SMALL), 3 * SMALL)
+
+
+@scenario
+def nothing_comes_between_a_calls_beginning_and_its_queueing(comm):
+    def interrupt(ring):
+        raise KeyboardInterrupt
+
+    for intruder, kind in (
+        (interrupt, KeyboardInterrupt),
+        (WAITS["small allreduce"], MpicollError),
+    ):
+        with comm.dup(backend="shm") as ring:
+            warm_up(ring)
+            if comm.rank == 0:
+                with patch.object(ring._stream, "append", lambda *_: intruder(ring)), raises(kind):  # noqa: B023
+                    ring.allreduce(SMALL, async_op=True)
+                is_broken(ring)
+            meet_outside_mpicoll()
+            if comm.rank != 0:
+                with raises(PeerError, kind.__name__):
+                    while True:
+                        assert np.array_equal(ring.allreduce(SMALL), 3 * SMALL)

@@ -170,3 +170,14 @@ def attempt(self: int, arguments: int, count: int) -> int:
     x, out = 0 if x == host.none else x, 0 if out == host.none else out
     outcome = run_schedule(work, host, load(arguments, 0), signature, block, x, out)
     return 0 if outcome == RAISED else from_integer(outcome == AGREED)
+
+
+@entry
+def agree(self: int, arguments: int, count: int) -> int:
+    """(a barrier's plan, signature) -> as `attempt`."""
+    host, plan = as_host(data_of(self)), as_plan(data_of(load(arguments, 0)))
+    if host.busy or host.closed:
+        return give(host.none)
+    plan.signature = to_integer(load(arguments, 1))
+    outcome = run_plan(host, plan, 0, 0)
+    return 0 if outcome == RAISED else from_integer(outcome == AGREED)

@@ -304,7 +304,7 @@ def dispatch(self: int, arguments: int, count: int) -> int:
     is_over = host.closed or load(host.state, SHUT) or load(host.state, ABANDONED)
     is_free = not (is_over or work.busy or load(host.state, MET_IN_VAIN))
     takes_turn = field(self, IN_TURN) != work.true
-    if is_free and not (takes_turn and load(host.state, GATE)):
+    if is_free and not (takes_turn and load(host.state, GATE) | load(host.state, COMPILED)):
         current = _as_invocation(_new_invocation())
         for i in range(ARGUMENTS):
             store(address_of(current), i, load(arguments, i) if i < count else host.none)
