@@ -30,12 +30,19 @@ STATEMENTS = [
     "comm.Allgatherv(part, [out, counts])",
     "comm.Alltoallv([x, counts], [out, counts])",
     "comm.Iallreduce(x, out).Wait()",
+    "comm.Ibcast(x).Wait()",
+    "comm.Ireduce(x, out).Wait()",
     "comm.Bcast([x, derived])",
     "comm.bcast(x)",
     "comm.allgather(part)",
     "comm.allreduce(x)",
 ]
-SIZELESS = ["comm.Barrier()", "comm.allreduce(1.5)", "comm.Split().Free()"]
+SIZELESS = [
+    "comm.Barrier()",
+    "comm.Ibarrier().Wait()",
+    "comm.allreduce(1.5)",
+    "comm.Split().Free()",
+]
 SIZELESS += ["new = comm.Split(); new.Barrier(); new.Free()"]
 
 

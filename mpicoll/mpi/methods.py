@@ -14,10 +14,10 @@ _DEFAULTS = {"op": "=MPI.SUM", "root": "=0", "recvcounts": "=None"}
 
 def _make_methods() -> dict[str, Callable[..., Any]]:
     methods = {name: _forward(each, Route.run) for name, each in (ON_ARRAYS | ON_OBJECTS).items()}
-    methods |= {name: each for name, each in vars(shortcuts).items() if name in methods}
-    methods["barrier"] = shortcuts.barrier
     for method in ON_ARRAYS.values():
         methods[method.nonblocking] = _forward(method, nonblocking.start)
+    methods |= {name: each for name, each in vars(shortcuts).items() if name in methods}
+    methods["barrier"] = shortcuts.barrier
     methods |= {name: _closing(getattr(MPI.Comm, name)) for name in ("Free", "Disconnect")}
     for name, function in methods.items():
         function.__name__, function.__qualname__ = name, f"Comm.{name}"

@@ -15,13 +15,16 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..communicator import Communicator
 from ..dispatch.work import Work
 from ..transport.waiting import Backoff
 from .arrays import RING_OPERATORS
 from .calls import NONBLOCKING, Method
-from .route import INVALID, Route
+from .route import INVALID, Route, beginners
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
+_ONE_CALL = {"Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Reduce"}
+_ONE_CALL |= {"Allreduce", "Reduce_scatter_block", "Scan", "Exscan"}
 _tags = itertools.count()
 
 
@@ -47,6 +50,13 @@ class CollectiveRequest(MPI.Request):
     def _lend_thread(self) -> None:
         if self._work is not None:
             self._work.wait()
+
+
+class _Beginning(Communicator):
+    """In place of the ring, for a step that is one call: it gives what `Route.begin` does."""
+
+    def __init__(self, name: str, handle: int) -> None:
+        self._run = lambda *arguments: beginners[name][handle](*arguments)
 
 
 class Starter:
@@ -94,11 +104,20 @@ class Starter:
                     return
 
 
-def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
-    """Begin the nonblocking form of `method`, and return its request. Waits for no rank."""
-    reason = _seen_by_all(route, method, arguments)
-    if reason or (call := route.prepare(method, arguments)) is INVALID:
+def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any = None) -> Any:
+    """Begin the nonblocking form of `method`, and return its request. Waits for no rank.
+
+    If `route.begin` has left it unfinished, `begun` is its `Work`.
+    """
+    reason = None if begun else _seen_by_all(route, method, arguments)
+    if reason or ((call := route.prepare(method, arguments)) is INVALID and not begun):
         return route.leave(NONBLOCKING[method.name], arguments, reason or INVALID, route.mpi)
+    if route.begin is None and route.ring is not None:
+        allow_begin(route)
+    elif begun is None and route.begin and method.name in _ONE_CALL and type(call) is tuple:
+        begun = call[0](_Beginning(method.name, route.mpi.handle))
+        if type(begun) is MPI.Request:
+            return begun
 
     # MPI may yet get the call, after the program has changed its counts or freed its datatypes.
     datatypes: list[Any] = []
@@ -112,7 +131,10 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
         try:
             if starter is not None and starter.error is not None:
                 raise starter.error
-            route.carry_out(method, arguments, call, True)
+            if begun:
+                route.conclude(method, arguments, call, begun)
+            else:
+                route.carry_out(method, arguments, call, True)
         except Exception as error:
             errors.append(error)
         finally:
@@ -130,6 +152,16 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
         assert route.ring is not None
         request._work = route.ring.enqueue(job)
     return request
+
+
+def allow_begin(route: Route) -> None:
+    """Let small calls skip `start`, if the ring has no call left from before it was made."""
+    assert route.ring is not None
+    if route.starter is None or (route.starter.is_idle and route.starter.error is None):
+        receive, nobody = _myself()[0].Irecv, MPI.PROC_NULL
+        route.begin = route.ring._beginner(lambda _: receive(None, nobody))
+        route.starter = None
+        route.review()
 
 
 def completing(complete: Callable[..., Any], waits_for_all: bool) -> Any:

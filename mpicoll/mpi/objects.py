@@ -20,8 +20,8 @@ _dumps, _loads = MPI.pickle.dumps, MPI.pickle.loads
 
 
 def bcast(place: Place, obj: Any, root: int) -> Prepared:
-    data = _dumps(obj) if is_root(place, root) else None
-    return _prepared(lambda ring: partial(_loads, ring.broadcast_object(data, root=root)))
+    x = np.frombuffer(_dumps(obj) if is_root(place, root) else b"", BYTE)
+    return _prepared(lambda ring: partial(_loads, ring._objects.broadcast_bytes(x, root).data))
 
 
 def gather(place: Place, sendobj: Any, root: int) -> Prepared:

@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 from mpi4py import MPI
 
 from ..communicator import Communicator
+from ..dispatch.work import Work
 from ..errors import MismatchError, PeerError
 from ..settings import UNSET
 from ..world import init
 from .arrays import Prepared
 from .buffers import NO_DTYPE, Unsupported, is_derived
-from .calls import Method
+from .calls import ON_ARRAYS, Method
 from .settlement import describe, settle
 from .voting import Poll
 
@@ -26,10 +28,20 @@ _ENDING = "the program is ending"
 _MOST_RINGS = 128
 """Each ring takes one of MPI's communicators, of which MPICH has 2048 for the whole program."""
 
+
+class _Beginners(dict[int, Callable[..., Any]]):
+    """Unlike `get`, a subscript lets no other thread run between the look-up and the call."""
+
+    def __missing__(self, handle: int) -> Callable[..., None]:
+        return lambda *arguments: None
+
+
 routes: dict[int, "Route"] = {}
 """By MPI handle, since many objects of mpi4py's can stand for one communicator."""
-direct: dict[int, Communicator] = {}
-"""By MPI handle, the rings that take a call with no vote and no wait for a starter."""
+direct: dict[str, dict[int, Communicator]] = {name: {} for name in ON_ARRAYS}
+"""By name and MPI handle, the rings that take a call with no vote and no wait for a starter."""
+beginners = {name: _Beginners() for name in ON_ARRAYS}
+"""Likewise for the nonblocking forms, each route's `begin`."""
 this_thread = threading.local()
 """Has `refusal` while the communicators that it uses are not the program's."""
 _is_ending = False
@@ -49,8 +61,10 @@ class Route:
         """Runs the nonblocking calls that are made before there is a ring."""
         self.spare: Any = None
         """A duplicate, on which a background thread calls MPI."""
-        self._blocking = Poll(self.size, self.review)
-        self._background = Poll(self.size)
+        self.begin: Callable[..., Any] | None = None
+        """Begins a nonblocking call in compiled code, if it can; see `nonblocking.allow_begin`."""
+        self._blocking = Poll(self.size, self._review_blocking)
+        self._background = Poll(self.size, self._review_background)
 
     def run(self, method: Method, arguments: tuple[Any, ...]) -> Any:
         """Run a blocking collective."""
@@ -104,15 +118,23 @@ class Route:
                 reason = self._settle(poll, method, arguments, call, error)
             if reason is None:
                 return rest() if type(rest) is partial else None
-            if background and self.spare is None:
-                self.spare = ring.to_mpi4py()
-        return self.leave(method, arguments, reason, self.spare if background else self.mpi)
+        return self.leave(method, arguments, reason, self._spare() if background else self.mpi)
 
     def recover(self, method: Method, arguments: tuple[Any, ...], error: Exception) -> Any:
         """Go on with a call that was given to the ring unchecked, and ended in `error`."""
         call = self.prepare(method, arguments)
         reason = self._settle(self._blocking, method, arguments, call, error)
         return self.leave(method, arguments, reason, self.mpi)
+
+    def conclude(
+        self, method: Method, arguments: tuple[Any, ...], call: Any, begun: Work[Any]
+    ) -> None:
+        """In the background, `recover` a call from `begin` if it has ended in such an error."""
+        try:
+            begun.wait()
+        except DISAGREEMENTS as error:
+            reason = self._settle(self._background, method, arguments, call, error)
+            self.leave(method, arguments, reason, self._spare())
 
     def leave(self, method: Method, arguments: tuple[Any, ...], reason: Any, mpi: Any) -> Any:
         """Have MPI run the call. `reason` is for the profile, which wraps this."""
@@ -130,23 +152,42 @@ class Route:
             self.refusal = f"{_MOST_RINGS} other communicators have rings"
 
     def review(self) -> None:
-        """Bring `direct` up to date."""
-        if self.ring is None or self.refusal or self.starter or self._blocking.doubts:
-            direct.pop(self.mpi.handle, None)
-        else:
-            direct[self.mpi.handle] = self.ring
+        """Bring `direct` and `beginners` up to date."""
+        self._review_blocking()
+        self._review_background()
+
+    def _review_blocking(self) -> None:
+        self._enter(direct, self.ring, self._blocking)
+
+    def _review_background(self) -> None:
+        self._enter(beginners, self.begin, self._background)
+
+    def _enter(self, tables: Mapping[str, dict[int, Any]], value: Any, poll: Poll) -> None:
+        handle = self.mpi.handle
+        is_open = routes.get(handle) is self and not (self.refusal or self.starter)
+        for name, table in tables.items():
+            if is_open and value is not None and name not in poll.doubts:
+                table[handle] = value
+            else:
+                table.pop(handle, None)
 
     def close(self) -> None:
         """Finish the nonblocking calls, and give up the ring."""
         if routes.get(self.mpi.handle) is self:
             del routes[self.mpi.handle]
-            direct.pop(self.mpi.handle, None)
+            self.review()
             if self.starter is not None:
                 self.starter.join()
             if self.ring is not None:
                 self.ring.close()
             if self.spare is not None:
                 self.spare.free()
+
+    def _spare(self) -> Any:
+        if self.spare is None:
+            assert self.ring is not None
+            self.spare = self.ring.to_mpi4py()
+        return self.spare
 
     def _settle(
         self, poll: Poll, method: Method, arguments: tuple[Any, ...], call: Any, error: Exception
@@ -209,6 +250,6 @@ def _end() -> None:
     """The rings are about to be left, but exit handlers and finalizers may still make calls."""
     global _is_ending
     _is_ending = True
-    direct.clear()
     for route in tuple(routes.values()):
         route.refusal = route.refusal or _ENDING
+        route.review()

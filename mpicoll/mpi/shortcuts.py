@@ -1,7 +1,8 @@
 """The commonest calls on whole NumPy arrays, which go to the ring with no check in Python.
 
 Every Python call costs a tenth of a small collective, hence the repetition. Whatever is wrong with
-the arrays, the ring refuses on all ranks with nothing written, and the route then goes on.
+the arrays, the ring refuses on all ranks with nothing written, and the route then goes on. A
+nonblocking call begins here only if compiled code takes it as it is.
 """
 
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 from mpi4py import MPI
 from numpy import ndarray
 
+from ..collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST
 from .arrays import ARITHMETIC, check_counts
 from .buffers import DTYPES
 from .calls import ON_ARRAYS
-from .route import DISAGREEMENTS, direct, route_of, routes
+from .nonblocking import start
+from .route import DISAGREEMENTS, beginners, direct, route_of, routes
 
-IN_PLACE, SUM = MPI.IN_PLACE, MPI.SUM
+IN_PLACE, SUM, Request = MPI.IN_PLACE, MPI.SUM, MPI.Request
 _mpi_barrier = ON_ARRAYS["Barrier"].on_mpi
 
 
 def Barrier(self: Any) -> None:
-    if (ring := direct.get(self.handle)) is None:
+    if (ring := direct["Barrier"].get(self.handle)) is None:
         _run(self, "Barrier")
         if route_of(self).refusal:
             return
@@ -33,7 +36,7 @@ def Barrier(self: Any) -> None:
 
 
 def Bcast(self: Any, buf: Any, root: int = 0) -> None:
-    ring = direct.get(self.handle)
+    ring = direct["Bcast"].get(self.handle)
     x = buf if type(buf) is ndarray and buf.ndim == 1 else _flat(buf)
     if ring is None or x is None or not x.flags.writeable:
         return _run(self, "Bcast", buf, root)
@@ -44,7 +47,10 @@ def Bcast(self: Any, buf: Any, root: int = 0) -> None:
 
 
 def Allreduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    ring, name = (
+        direct["Allreduce"].get(self.handle),
+        "sum" if op is SUM else ARITHMETIC.get(id(op)),
+    )
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
     if ring is None or name is None or x is None or out is None:
@@ -56,7 +62,7 @@ def Allreduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
 
 
 def Reduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
-    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    ring, name = direct["Reduce"].get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
     if ring is None or name is None or x is None or (out is None and root == ring.rank):
@@ -68,7 +74,7 @@ def Reduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) 
 
 
 def Scan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    ring, name = direct["Scan"].get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
     if ring is None or name is None or x is None or out is None:
@@ -80,7 +86,7 @@ def Scan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
 
 
 def Exscan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    ring, name = direct["Exscan"].get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
     if ring is None or name is None or x is None or out is None:
@@ -92,7 +98,10 @@ def Exscan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
 
 
 def Reduce_scatter_block(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = direct.get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
+    ring, name = (
+        direct["Reduce_scatter_block"].get(self.handle),
+        "sum" if op is SUM else ARITHMETIC.get(id(op)),
+    )
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
     if ring is None or name is None or x is None or out is None:
@@ -104,7 +113,7 @@ def Reduce_scatter_block(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -
 
 
 def Allgather(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring = direct.get(self.handle)
+    ring = direct["Allgather"].get(self.handle)
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
     if ring is None or x is None or out is None:
@@ -116,7 +125,7 @@ def Allgather(self: Any, sendbuf: Any, recvbuf: Any) -> None:
 
 
 def Gather(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-    ring = direct.get(self.handle)
+    ring = direct["Gather"].get(self.handle)
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
     if ring is None or x is None or (out is None and root == ring.rank):
@@ -128,7 +137,7 @@ def Gather(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
 
 
 def Scatter(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-    ring = direct.get(self.handle)
+    ring = direct["Scatter"].get(self.handle)
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = None if ring is None or root != ring.rank else _flat(sendbuf)
     if ring is None or out is None or (x is None and root == ring.rank):
@@ -140,7 +149,7 @@ def Scatter(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
 
 
 def Alltoall(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring = direct.get(self.handle)
+    ring = direct["Alltoall"].get(self.handle)
     out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
     x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
     if ring is None or x is None or out is None:
@@ -152,7 +161,7 @@ def Alltoall(self: Any, sendbuf: Any, recvbuf: Any) -> None:
 
 
 def Allgatherv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring, x = direct.get(self.handle), _flat(sendbuf)
+    ring, x = direct["Allgatherv"].get(self.handle), _flat(sendbuf)
     if ring is None or x is None or (blocks := _packed(recvbuf, ring.size)) is None:
         return _run(self, "Allgatherv", sendbuf, recvbuf)
     try:
@@ -163,7 +172,7 @@ def Allgatherv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
 
 
 def Alltoallv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring = direct.get(self.handle)
+    ring = direct["Alltoallv"].get(self.handle)
     sent = None if ring is None else _packed(sendbuf, ring.size)
     if ring is None or sent is None or (blocks := _packed(recvbuf, ring.size)) is None:
         return _run(self, "Alltoallv", sendbuf, recvbuf)
@@ -172,6 +181,43 @@ def Alltoallv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
     except DISAGREEMENTS as error:
         return _recover(self, error, "Alltoallv", sendbuf, recvbuf)
     check_counts(ring, blocks[1], counts)
+
+
+def Ibarrier(self: Any) -> Any:
+    begun = beginners["Barrier"][self.handle](BARRIER)
+    return begun if type(begun) is Request else _start(self, begun, "Barrier")
+
+
+def Ibcast(self: Any, buf: Any, root: int = 0) -> Any:
+    x, begun = buf if type(buf) is ndarray and buf.ndim == 1 else _flat(buf), None
+    if x is not None:
+        begun = beginners["Bcast"][self.handle](BROADCAST, x, x, None, root)
+    return begun if type(begun) is Request else _start(self, begun, "Bcast", buf, root)
+
+
+def Iallreduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Any:
+    name, begun = "sum" if op is SUM else ARITHMETIC.get(id(op)), None
+    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+    if not (name is None or x is None or out is None):
+        begun = beginners["Allreduce"][self.handle](ALLREDUCE, x, out, name)
+    if type(begun) is Request:
+        return begun
+    return _start(self, begun, "Allreduce", sendbuf, recvbuf, op)
+
+
+def Iallgather(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
+    x, out, begun = _flat(sendbuf), _flat(recvbuf), None
+    if x is not None and out is not None:
+        begun = beginners["Allgather"][self.handle](ALLGATHER, x, out, None, None, 0)
+    return begun if type(begun) is Request else _start(self, begun, "Allgather", sendbuf, recvbuf)
+
+
+def Ialltoall(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
+    x, begun = _flat(sendbuf, out := _flat(recvbuf)), None
+    if x is not None and out is not None:
+        begun = beginners["Alltoall"][self.handle](ALLTOALL, x, out, None, None, 0, 0)
+    return begun if type(begun) is Request else _start(self, begun, "Alltoall", sendbuf, recvbuf)
 
 
 def barrier(self: Any) -> None:
@@ -212,6 +258,10 @@ def _packed(spec: Any, size: int) -> Any:
 
 def _run(comm: Any, name: str, *arguments: Any) -> None:
     (routes.get(comm.handle) or route_of(comm)).run(ON_ARRAYS[name], arguments)
+
+
+def _start(comm: Any, begun: Any, name: str, *arguments: Any) -> Any:
+    return start(route_of(comm), ON_ARRAYS[name], arguments, begun)
 
 
 def _recover(comm: Any, error: Exception, name: str, *arguments: Any) -> None:

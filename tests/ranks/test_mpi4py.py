@@ -3,6 +3,7 @@
 import operator
 from contextlib import contextmanager
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -129,10 +130,10 @@ def test_a_loop_left_to_mpi_is_settled_once_and_votes_end(MPI, plain, monkeypatc
         x = np.arange(4.0) + comm.rank
         comm.Bcast([x, MPI.BYTE] if comm.rank else x)
         assert x.tolist() == [0, 1, 2, 3]
-    assert (settled, comm.handle in route.direct) == ([1], False)
+    assert (settled, comm.handle in route.direct["Bcast"]) == ([1], False)
     for _ in range(3):
         comm.Bcast(x)
-    assert comm.handle in route.direct
+    assert comm.handle in route.direct["Bcast"]
     comm.Free()
 
 
@@ -333,3 +334,71 @@ def test_wrap_takes_only_communicators(MPI, world):
     with pytest.raises(TypeError, match="expected an mpi4py communicator, got Communicator"):
         mpicoll.mpi.wrap(world)
     assert mpicoll.mpi.wrap(MPI.COMM_NULL) == MPI.COMM_NULL
+
+
+def one_late(comm, late, start):
+    """`start()` on all ranks, on rank `late` only after it has returned on the others."""
+    if comm.rank == late:
+        for _ in range(comm.size - 1):
+            comm.recv(tag=77)
+        return start()
+    request = start()
+    comm.send(None, late, tag=77)
+    return request
+
+
+def test_repeated_nonblocking_calls_write_what_mpi_writes_whoever_is_late(
+    MPI, plain, wrapped, left
+):
+    rank, size = plain.rank, plain.size
+    for name, variants in forms(MPI, rank, size).items():
+        for late, make in product([0, size - 1, None], variants[:3]):
+            found = []
+            for comm in (plain, wrapped):
+                x = np.arange(64 * size, dtype="i") * 7 % 101 + 1000 * rank
+                y = np.full_like(x, -1)
+                start = partial(getattr(comm, f"I{name.lower()}"), *make(x, y))
+                is_held = late is not None and comm is wrapped
+                (one_late(plain, late, start) if is_held else start()).Wait()
+                found.append([x.tolist(), y.tolist()])
+            assert found[0] == found[1], (name, late)
+    assert left == []
+
+
+def test_a_request_that_is_complete_at_once_is_still_active(MPI, wrapped):
+    x, out = np.arange(3.0) + wrapped.rank, np.zeros(3)
+    for _ in range(20):
+        requests = [MPI.REQUEST_NULL, wrapped.Iallreduce(x, out, MPI.MAX)]
+        assert requests[1] and MPI.Request.Waitany(requests) == 1 and not requests[1]
+        assert out.tolist() == (np.arange(3.0) + wrapped.size - 1).tolist()
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_begun_call_meets_a_mismatch_or_a_rank_that_needs_mpi(MPI, plain, left, late):
+    comm = mpicoll.mpi.wrap(plain).Dup()
+    x, odd = np.zeros(4), comm.rank == 1
+    for _ in range(4):
+        comm.Ibcast(x).Wait()
+    x[:] = comm.rank + 1
+    with pytest.raises(mpicoll.MismatchError, match="receives 3 float64"):
+        one_late(plain, late, lambda: comm.Ibcast(x[odd:])).Wait()
+    assert x.tolist() == [comm.rank + 1] * 4
+    with committed(MPI.DOUBLE.Create_contiguous(2)) as pair:
+        for step in range(3):
+            x[:] = comm.rank + step
+            one_late(plain, late, lambda: comm.Ibcast([x, pair] if odd else x)).Wait()
+            assert x.tolist() == [step] * 4
+    assert left == ["Bcast"] * 3
+    comm.Free()
+
+
+def test_a_call_that_is_left_to_mpi_does_not_slow_the_others(MPI, plain, monkeypatch):
+    from mpicoll.mpi.route import Route
+
+    comm, x = mpicoll.mpi.wrap(plain).Dup(), np.ones(2)
+    with committed(MPI.DOUBLE.Create_contiguous(2)) as pair:
+        comm.Bcast([x, pair])
+    monkeypatch.delattr(Route, "run")
+    comm.Allreduce(MPI.IN_PLACE, x)
+    assert x.tolist() == [comm.size] * 2
+    comm.Free()
