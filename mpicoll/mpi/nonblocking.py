@@ -6,10 +6,7 @@ more than it can take. Generalised requests would not do: MPICH's Waitall aborts
 
 import functools
 import itertools
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -17,10 +14,11 @@ from mpi4py import MPI
 
 from ..communicator import Communicator
 from ..dispatch.work import Work
-from ..transport.waiting import Backoff
+from . import extensions
 from .arrays import RING_OPERATORS
 from .calls import NONBLOCKING, Method
 from .route import INVALID, Route, beginners
+from .starter import Starter
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
 _ONE_CALL = {"Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Reduce"}
@@ -59,51 +57,6 @@ class _Beginning(Communicator):
         self._run = lambda *arguments: beginners[name][handle](*arguments)
 
 
-class Starter:
-    """Makes the ring on a thread, since no rank may wait for that, and runs the calls meanwhile."""
-
-    def __init__(self, route: Route) -> None:
-        route.spare, duplicating = route.mpi.Idup()
-        self.error: Exception | None = None
-        self._lock = threading.Lock()
-        self._jobs: deque[Callable[[], None]] = deque()
-
-        def make_ring() -> None:
-            backoff = Backoff()
-            try:
-                while not duplicating.Test():
-                    backoff.idle("the first collective of a communicator")
-                route.open(route.spare)
-            except Exception as error:
-                self.error = error
-
-        self.submit(make_ring)
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._jobs
-
-    def submit(self, job: Callable[[], None]) -> None:
-        with self._lock:
-            self._jobs.append(job)
-            if len(self._jobs) == 1:
-                self._thread = threading.Thread(target=self._run, name="mpicoll start", daemon=True)
-                self._thread.start()
-
-    def join(self) -> None:
-        self._thread.join()
-        if self.error is not None:
-            raise self.error
-
-    def _run(self) -> None:
-        while True:
-            self._jobs[0]()
-            with self._lock:
-                self._jobs.popleft()
-                if not self._jobs:
-                    return
-
-
 def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any = None) -> Any:
     """Begin the nonblocking form of `method`, and return its request. Waits for no rank.
 
@@ -112,7 +65,12 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
     reason = None if begun else _seen_by_all(route, method, arguments)
     if reason or ((call := route.prepare(method, arguments)) is INVALID and not begun):
         return route.leave(NONBLOCKING[method.name], arguments, reason or INVALID, route.mpi)
-    if route.begin is None and route.ring is not None:
+    if route.spare is None:
+        route.starter = Starter(route)
+        route.review()
+        if route.is_beside_extension:
+            return route.leave(NONBLOCKING[method.name], arguments, extensions.LOADED, route.mpi)
+    elif route.begin is None:
         allow_begin(route)
     elif begun is None and route.begin and method.name in _ONE_CALL and type(call) is tuple:
         begun = call[0](_Beginning(method.name, route.mpi.handle))
@@ -144,9 +102,7 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
 
     request = CollectiveRequest(myself.Irecv(_ROOM, 0, tag))
     request._errors = errors
-    if route.starter is None and route.ring is None:
-        route.starter = Starter(route)
-    if (starter := route.starter) is not None and not (starter.is_idle and route.ring is not None):
+    if (starter := route.starter) is not None:
         starter.submit(job)
     else:
         assert route.ring is not None
@@ -155,9 +111,10 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
 
 
 def allow_begin(route: Route) -> None:
-    """Let small calls skip `start`, if the ring has no call left from before it was made."""
-    assert route.ring is not None
-    if route.starter is None or (route.starter.is_idle and route.starter.error is None):
+    """Dismiss the starter if it has left all to the ring, and let small calls skip `start`."""
+    if route.starter is not None and not (route.starter.is_idle and route.starter.error is None):
+        return
+    if route.ring is not None and not route.is_beside_extension:
         receive, nobody = _myself()[0].Irecv, MPI.PROC_NULL
         route.begin = route.ring._beginner(lambda _: receive(None, nobody))
         route.starter = None
@@ -206,23 +163,13 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
         return route.refusal
     if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
         return "MPI was started below THREAD_MULTIPLE"
-    if library := _gil_keeper():
-        return f"{library} is installed, which keeps the GIL while it waits for other ranks"
+    if reason := extensions.installed():
+        return reason
+    if route.is_beside_extension and not (route.starter and route.starter.has_calls):
+        return extensions.LOADED
     if method.op_at and getattr(arguments[method.op_at], "handle", None) not in RING_OPERATORS:
         return "mpicoll lacks the operator"
     return None
-
-
-@functools.cache
-def _gil_keeper() -> str | None:
-    """A library in whose calls the ring's thread could not run.
-
-    Ranks may import it at different times, but they agree on whether it is installed.
-    """
-    if any(metadata.distributions(name="petsc4py")):
-        return "petsc4py"
-    needs = (need for found in metadata.distributions(name="h5py") for need in found.requires or ())
-    return "parallel h5py" if any(need.startswith("mpi4py") for need in needs) else None
 
 
 def _freeze(value: Any, datatypes: list[Any], is_buffer: bool) -> Any:

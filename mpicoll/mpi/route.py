@@ -17,7 +17,8 @@ from ..settings import UNSET
 from ..world import init
 from .arrays import Prepared
 from .buffers import NO_DTYPE, Unsupported, is_derived
-from .calls import ON_ARRAYS, Method
+from .calls import NONBLOCKING, ON_ARRAYS, Method
+from .extensions import LOADED
 from .settlement import describe, settle
 from .voting import Poll
 
@@ -58,7 +59,9 @@ class Route:
         self.size: int = 0 if refusal else mpi.size
         self.ring: Communicator | None = None
         self.starter: Any = None
-        """Runs the nonblocking calls that are made before there is a ring."""
+        """Runs the nonblocking calls until it is settled where they go."""
+        self.is_beside_extension = False
+        """Whether MPI keeps the nonblocking calls; see `extensions`."""
         self.spare: Any = None
         """A duplicate, on which a background thread calls MPI."""
         self.begin: Callable[..., Any] | None = None
@@ -99,6 +102,9 @@ class Route:
         self, method: Method, arguments: tuple[Any, ...], call: Any, background: bool
     ) -> Any:
         """Run what `prepare` gave on the ring if all ranks can, or else on MPI."""
+        if background and self.is_beside_extension:
+            # The ranks that have the extension have begun the call themselves.
+            return self.leave(NONBLOCKING[method.name], arguments, LOADED, self.mpi).Wait()
         if (ring := self.ring) is None:
             reason = self.refusal
         else:
@@ -118,7 +124,7 @@ class Route:
                 reason = self._settle(poll, method, arguments, call, error)
             if reason is None:
                 return rest() if type(rest) is partial else None
-        return self.leave(method, arguments, reason, self._spare() if background else self.mpi)
+        return self.leave(method, arguments, reason, self.spare if background else self.mpi)
 
     def recover(self, method: Method, arguments: tuple[Any, ...], error: Exception) -> Any:
         """Go on with a call that was given to the ring unchecked, and ended in `error`."""
@@ -134,7 +140,7 @@ class Route:
             begun.wait()
         except DISAGREEMENTS as error:
             reason = self._settle(self._background, method, arguments, call, error)
-            self.leave(method, arguments, reason, self._spare())
+            self.leave(method, arguments, reason, self.spare)
 
     def leave(self, method: Method, arguments: tuple[Any, ...], reason: Any, mpi: Any) -> Any:
         """Have MPI run the call. `reason` is for the profile, which wraps this."""
@@ -182,12 +188,6 @@ class Route:
                 self.ring.close()
             if self.spare is not None:
                 self.spare.free()
-
-    def _spare(self) -> Any:
-        if self.spare is None:
-            assert self.ring is not None
-            self.spare = self.ring.to_mpi4py()
-        return self.spare
 
     def _settle(
         self, poll: Poll, method: Method, arguments: tuple[Any, ...], call: Any, error: Exception

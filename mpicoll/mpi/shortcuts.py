@@ -18,6 +18,9 @@ from .nonblocking import start
 from .route import DISAGREEMENTS, beginners, direct, route_of, routes
 
 IN_PLACE, SUM, Request = MPI.IN_PLACE, MPI.SUM, MPI.Request
+_DTYPES_BY_ID = {
+    id(each): DTYPES.get(each.handle) for each in vars(MPI).values() if type(each) is MPI.Datatype
+}
 _mpi_barrier = ON_ARRAYS["Barrier"].on_mpi
 
 
@@ -230,9 +233,7 @@ def _flat(spec: Any, in_place: Any = None) -> Any:
         if len(spec) != 2:
             return None
         spec, datatype = spec
-        if type(spec) is not ndarray or type(datatype) is not MPI.Datatype:
-            return None
-        if DTYPES.get(datatype.handle) is not spec.dtype:
+        if type(spec) is not ndarray or _DTYPES_BY_ID.get(id(datatype)) is not spec.dtype:
             return None
     elif type(spec) is not ndarray:
         return in_place if spec is IN_PLACE else None

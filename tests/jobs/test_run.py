@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+import sysconfig
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -210,3 +212,50 @@ def test_a_library_that_keeps_the_gil_holds_up_no_collective(run_ranks, tmp_path
     """
     job = run_ranks(2, *RUN, write(tmp_path / "a.py", script))
     assert job.returncode == 0, job.stderr
+
+
+EXTENSION = """
+    #include <Python.h>
+    #include <mpi.h>
+    static PyObject *meet(PyObject *, PyObject *handle) {
+        MPI_Barrier(MPI_Comm_f2c(PyLong_AsLong(handle)));
+        Py_RETURN_NONE;
+    }
+    static PyMethodDef methods[] = {{"meet", meet, METH_O}, {}};
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, "solver", nullptr, -1, methods};
+    PyMODINIT_FUNC PyInit_solver() { return PyModule_Create(&module); }
+"""
+
+
+def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path):
+    prefix, source = Path(sys.prefix), write(tmp_path / "solver.cpp", EXTENSION)
+    if not (found := sorted(prefix.glob("lib/libmpi.so.*"))):
+        pytest.skip("the MPI library is not the environment's")
+    folders = f"-I{sysconfig.get_path('include')}", f"-I{prefix / 'include'}"
+    flags = "-shared", "-fPIC", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", *folders
+    built = jobs.run(["c++", *flags, source, found[0], "-o", tmp_path / "solver.so"])
+    assert built.returncode == 0, built.stderr
+    script = """
+        import numpy as np
+        from mpi4py import MPI
+        world, own = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()
+        for holders in ([1], [0, 1, 2]):
+            if world.rank in holders:
+                import solver
+            for has_ring in (False, True):
+                comm = world.Dup()
+                if has_ring:
+                    comm.Barrier()
+                for step in range(4):
+                    x, totals = np.arange(50_000.0) + comm.rank + step, np.empty((2, 50_000))
+                    requests = [comm.Iallreduce(x, total) for total in totals]
+                    if comm.rank != 1:
+                        MPI.Request.Waitall(requests)
+                    solver.meet(own.py2f()) if len(holders) == 3 else own.Barrier()
+                    MPI.Request.Waitall(requests)
+                    assert (totals == 3 * (np.arange(50_000) + step + 1)).all()
+                assert comm.allreduce(comm.rank) == 3
+                comm.Free()
+    """
+    job = run_ranks(3, *RUN, "--profile", write(tmp_path / "a.py", script))
+    assert job.returncode == 0 and "an extension that calls MPI is loaded" in job.stderr, job.stderr

@@ -86,7 +86,6 @@ class Recorder:
         """Before the methods are installed."""
         from mpi4py import MPI
 
-        from ...mpi import nonblocking
         from ...mpi.installation import replace
         from ...mpi.methods import METHODS
         from ...mpi.route import Route
@@ -116,7 +115,8 @@ class Recorder:
         for name, wrapper in {"leave": leave, "carry_out": carry_out, "open": open_ring}.items():
             setattr(Route, name, wrapper)
         Family.__init__ = self._hidden(Family.__init__)  # type: ignore[method-assign]
-        nonblocking.allow_begin = lambda route: None  # What that lets in would go unrecorded.
+        # Calls that begin in compiled code would go unrecorded.
+        Communicator._beginner = lambda *_: lambda *_: None  # type: ignore[method-assign]
         left_as = set(METHODS) - {"Free", "Disconnect"}
         for name in left_as:
             # A nonblocking call is recorded when it runs, unless MPI takes it at once.

@@ -1,0 +1,48 @@
+"""Extensions that call MPI themselves, and may keep the GIL while they wait for other ranks.
+
+The ring's thread could not run meanwhile, so beside one the nonblocking collectives stay on MPI.
+"""
+
+import ctypes
+import os
+import sys
+from functools import cache
+from importlib import metadata
+from types import ModuleType
+
+LOADED = "an extension that calls MPI is loaded, and may keep the GIL while it waits"
+
+
+def any_loaded() -> bool:
+    """On this rank, which the others need not be like."""
+    files = (
+        vars(module).get("__file__")
+        for name, module in tuple(sys.modules.items())
+        if type(module) is ModuleType and not name.startswith("mpi4py.")
+    )
+    return any(_links_mpi(file) for file in files if type(file) is str and file.endswith(".so"))
+
+
+@cache
+def _links_mpi(file: str) -> bool:
+    try:
+        # A look-up goes on into the libraries that the file is linked with.
+        return hasattr(ctypes.CDLL(file, os.RTLD_NOLOAD), "MPI_Wait")
+    except OSError:
+        return False
+
+
+@cache
+def installed() -> str | None:
+    """Why to allow for one that may yet be imported. This is the same on all ranks."""
+    if any(metadata.distributions(name="petsc4py")):
+        library = "petsc4py"
+    elif any(need.startswith("mpi4py") for need in _needs_of("h5py")):
+        library = "parallel h5py"
+    else:
+        return None
+    return f"{library} is installed, which keeps the GIL while it waits for other ranks"
+
+
+def _needs_of(name: str) -> list[str]:
+    return [need for found in metadata.distributions(name=name) for need in found.requires or ()]
