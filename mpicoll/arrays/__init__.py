@@ -48,6 +48,8 @@ adapters: dict[type, Adapter] = {
     **{dtype.type: Adapter(np.asarray, form=NUMPY_SCALAR) for dtype in dtypes.REDUCIBLE},
 }
 """Frameworks' types are added as they are seen."""
+prompt_adapters = dict(adapters)
+"""Those whose `view` never waits, as it does for values that are still being computed."""
 accelerators: dict[type[Framework], Callable[[Any], None]] = {}
 """Each gives a framework compiled methods. They come from the native runtime, once it loads."""
 
@@ -126,6 +128,8 @@ def _adopt_tensor(value: Any, framework: Framework) -> Operand:
             framework.is_accelerated = True
         will_write = framework.will_write if framework.mutable else None
         adapters[type(value)] = Adapter(framework.view, framework.wrap, will_write)
+        if not framework.may_be_pending(type(value)):
+            prompt_adapters[type(value)] = adapters[type(value)]
     return Operand(framework.view(value), CPU, framework.wrap, ARRAY, framework.mutable)
 
 

@@ -51,6 +51,10 @@ class Framework:
         """A host tensor's own memory as an array. Any other tensor is refused."""
         raise NotImplementedError
 
+    def may_be_pending(self, kind: type) -> bool:
+        """Whether `view` of such a tensor may have to wait for its values."""
+        return hasattr(kind, "trigger_wait")
+
     def peek(self, tensor: Any) -> np.ndarray:
         """`view`."""
         return self.view(tensor)
@@ -230,6 +234,9 @@ class Jax(Framework):
     def view(self, tensor: Any) -> np.ndarray:
         self._require_host(tensor)
         return np.asarray(tensor)
+
+    def may_be_pending(self, kind: type) -> bool:
+        return True
 
     def wrap(self, array: np.ndarray) -> Any:
         jax = self.module

@@ -90,6 +90,7 @@ class Messages:
         self.core: Core | None = None
         # Until the first message has made the engine, the compiled calls know nothing.
         self.try_arrays = self.try_pickles = self.try_probe = self.try_wait = miss
+        self.try_done = miss
         self._drained_at = 0.0
         stream.ring.mailbox.is_ready = True
 
@@ -250,6 +251,7 @@ class Messages:
             core.serve_calls(Front(self, MessageWork, Status, *tables, self.resume, self.arm))
             self.try_arrays, self.try_pickles = core.exchange, core.exchange_pickles
             self.try_probe, self.try_wait = core.probe, core.plain_result
+            self.try_done = core.is_plainly_done
         return core
 
     def _run(self, transfer: Transfer | None, is_async: bool, finish: Any = None) -> Any:

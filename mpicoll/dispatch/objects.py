@@ -63,7 +63,7 @@ class Objects:
         self._reject(collective.name, refusal)
 
     def _dump_each(self, collective: Collective, values: Any) -> tuple[np.ndarray, Any]:
-        if not isinstance(values, Sequence | np.ndarray) or getattr(values, "ndim", 1) == 0:
+        if type(values) is not list and not _is_sequence(values):
             who = "the root" if collective.from_root else "each rank"
             refusal = TypeError(f"{who} needs a list, got {type(values).__name__}")
             self._reject(collective.name, refusal)
@@ -72,6 +72,10 @@ class Objects:
             self._reject(collective.name, ValueError(found))
         pickles = [self._dump(collective, value) for value in values]
         return np.frombuffer(b"".join(pickles), _BYTE), list(map(len, pickles))
+
+
+def _is_sequence(values: Any) -> bool:
+    return isinstance(values, Sequence | np.ndarray) and getattr(values, "ndim", 1) != 0
 
 
 def _load_each(data: np.ndarray | None, lengths: list[int]) -> list[Any] | None:

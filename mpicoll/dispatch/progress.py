@@ -137,7 +137,8 @@ class MessageWork(Work[Any]):
             self._end()
 
     def _is_over(self) -> bool:
-        transfer = self._transfer
+        if self._messages.try_done(transfer := self._transfer) is True:
+            return True
         is_plain = not transfer.watched and transfer.sibling is None
         return (transfer.stage == DONE and is_plain) or self._finished
 

@@ -241,14 +241,16 @@ class Stream:
 
     def _run_queue(self, until: Work[Any] | None = None) -> bool:
         """Run queued work for as long as no other thread does. Returns whether there was any."""
-        queue, turn, has_run = self._queue, self._turn, False
+        queue, turn, has_run, me = self._queue, self._turn, False, get_ident()
+        if self._runner == me:  # A signal handler or a finalizer has come in on top of this loop.
+            return False
         while queue and not (until and until._finished) and turn.acquire(False):
             work = None
             try:
                 if queue:
                     # Taken off the queue last, so that Ctrl-C between any two lines cannot lose it.
                     work, function, is_collective = queue[0]
-                    self._runner, has_run = get_ident(), True
+                    self._runner, has_run = me, True
                     if not work._finished:
                         self._execute(work, function, is_collective)
             finally:

@@ -55,7 +55,7 @@ class Core:
     """Whether some transfer may be with MPI."""
     is_interrupted = False
     """Whether the caller is a signal handler or a finalizer, on top of one of the steps."""
-    exchange = exchange_pickles = plain_result = probe = staticmethod(miss)
+    exchange = exchange_pickles = plain_result = probe = is_plainly_done = staticmethod(miss)
 
     def __init__(self, ring: Any, box: Any) -> None:
         self.ring, self.box = ring, box

@@ -107,7 +107,8 @@ class Ring:
 
     def check(self) -> None:
         """Raise unless calls can be made."""
-        self.check_health()
+        if self._failure is not None or self.closed or self.state[state.ABANDONED]:
+            self.check_health()
         if self.admits is not None and not self.admits():
             raise MpicollError(f"ring {self.ring_id} is closed")
 

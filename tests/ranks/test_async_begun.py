@@ -1,5 +1,8 @@
 """Small asynchronous collectives, which `shm` begins on the caller's thread."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 
@@ -86,3 +89,37 @@ def test_a_mismatch_writes_nothing_and_leaves_the_ring_working(world, ring, late
     with pytest.raises(mpicoll.MismatchError, match=r"float64 \(3,\)"):
         work.wait()
     assert (x == 1).all() and ring.allreduce(ring.rank, "max") == ring.size - 1
+
+
+def test_code_that_comes_in_on_a_wait_and_polls_does_not_run_the_call_again(
+    world, ring, monkeypatch
+):
+    for _ in REPEATS:
+        ring.allreduce(1)
+    stream, execute = ring._stream, ring._stream._execute
+    monkeypatch.setattr(stream._worker, "wake", lambda: True)
+    monkeypatch.setattr(stream, "_execute", lambda work, *rest: (work.done(), execute(work, *rest)))
+    work = one_late(world, ring, 1, lambda: ring.allreduce(1, async_op=True))
+    world.barrier()
+    assert (work.wait(), ring.allreduce(2)) == (ring.size, 2 * ring.size)
+
+
+def test_the_call_does_not_wait_for_a_tensor_that_is_still_being_computed(ring):
+    torch = pytest.importorskip("torch")
+    computed = threading.Event()
+
+    class Pending(torch.Tensor):
+        def trigger_wait(self):
+            assert computed.wait(20)
+            return self.as_subclass(torch.Tensor)
+
+    x = (torch.arange(3.0) + ring.rank).as_subclass(Pending)
+    computed.set()
+    for _ in REPEATS:
+        ring.allreduce(x, "max")
+    computed.clear()
+    began = time.monotonic()
+    work = ring.allreduce(x, "max", async_op=True)
+    computed.set()
+    assert time.monotonic() - began < 20
+    assert work.wait().tolist() == [each + ring.size - 1 for each in range(3)]

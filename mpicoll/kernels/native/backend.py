@@ -106,7 +106,8 @@ class NativeBackend(Channel):
         self, run: Callable[..., Any], cache: PlanCache, in_turn: bool, early: Early = LATE
     ) -> Callable[..., Any]:
         counts, rows = self._views["counts"], self._views["rows"]
-        owner = (self._words, run, in_turn, *early, *cache, arrays.adapters, counts, rows, self)
+        adapters = arrays.adapters if early is LATE else arrays.prompt_adapters
+        owner = (self._words, run, in_turn, *early, *cache, adapters, counts, rows, self)
         return library.load().bind("dispatch", owner)
 
     @cached_property

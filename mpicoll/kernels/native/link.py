@@ -129,6 +129,7 @@ class CompiledCore(Core):
                 setattr(self._kit, name, id(value))
             calls = map(self._bind, ("exchange", "exchange_pickles", "plain_result", "probe"))
             self.exchange, self.exchange_pickles, self.plain_result, self.probe = calls
+            self.is_plainly_done = self._bind("is_plainly_done")
 
     def _reach_mpi(self, box: NativeBox) -> None:
         family = self.ring.family

@@ -247,6 +247,17 @@ def plain_result(self: int, arguments: int, count: int) -> int:
     return _result(as_kit(box.kit), handle)
 
 
+@entry
+def is_plainly_done(self: int, arguments: int, count: int) -> int:
+    """(transfer) -> whether, after one pass at most, it has ended with no work for Python."""
+    box, handle = _as_box(data_of(self)), load(arguments, 0)
+    transfer = as_transfer(handle)
+    if transfer.stage < DONE:
+        _advance(box, handle, 0)
+    is_done = transfer.stage == DONE and not (transfer.watched or transfer.sibling)
+    return give(as_kit(box.kit).true if is_done else as_kit(box.kit).false)
+
+
 @compiled
 def _pair(first: int, second: int) -> int:
     """A tuple that takes over two new references, or 0 if either is."""
