@@ -48,22 +48,23 @@ def run_suite(ranks, launcher, arguments):
     return int(counts[0]), failed, job.stderr
 
 
-def check(ranks, arguments, is_complete):
+def check(ranks, arguments, is_complete, is_profiled):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "profile.json")
-        launcher = ["-m", "mpicoll", "run", "--profile-json", path]
+        launcher = ["-m", "mpicoll", "run", *["--profile-json", path] * is_profiled]
         count, failed, output = run_suite(ranks, launcher, arguments)
-        taken = {row["call"]: row["count"] for row in json.loads(path.read_text())["calls"]}
+        rows = json.loads(path.read_text())["calls"] if is_profiled else []
+        taken = {row["call"]: row["count"] for row in rows}
     anyway = run_suite(ranks, [], sorted(failed))[1] if failed else set()
     print(
         f"{ranks} ranks: {count} tests, {len(failed)} failed, {len(anyway)} of them without "
-        f"mpicoll too; {sum(taken.values())} collectives ran on mpicoll",
+        "mpicoll too" + f"; {sum(taken.values())} collectives ran on mpicoll" * is_profiled,
         flush=True,
     )
     if failed - anyway:
         sys.exit(f"{output}\nonly under mpicoll: {', '.join(sorted(failed - anyway))}")
     # MPI keeps the calls of a communicator of one rank.
-    if ranks > 1 and is_complete and (missing := COLLECTIVES - taken.keys()):
+    if ranks > 1 and is_complete and is_profiled and (missing := COLLECTIVES - taken.keys()):
         sys.exit(f"never ran on mpicoll: {', '.join(sorted(missing))}")
 
 
@@ -71,10 +72,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0], allow_abbrev=False)
     parser.add_argument("--ranks", default="1,2,3,4")
     parser.add_argument("--collectives", action="store_true", help="only the tests of those")
+    parser.add_argument("--no-profile", action="store_true", help="let small calls begin early")
     options, arguments = parser.parse_known_args()
     modules = ["-i", "cco_(nb_)?(buf|vec|obj).py|test_comm", "-x", "Dup."] * options.collectives
     for ranks in options.ranks.split(","):
-        check(int(ranks), modules + arguments, not arguments)
+        check(int(ranks), modules + arguments, not arguments, not options.no_profile)
 
 
 if __name__ == "__main__":
