@@ -29,6 +29,8 @@ class Base:
         accelerate = engine.channel.accelerate
         self._run = accelerate(partial(_run_blocking, stream, engine), engine.cache, in_turn=False)
         """Runs the collective with these `Arguments`."""
+        self._run_bytes = self._run
+        """The same for another pickler's bytes, under a name that the profile can wrap."""
         early = Early(partial(FinishedWork, stream), partial(_resume, stream, engine))
         self._queue = accelerate(partial(_queue, stream, engine), engine.cache, False, early)
         """`_run`, in the background."""

@@ -14,8 +14,8 @@ _NO_BYTES = np.empty(0, _BYTE)
 BROADCAST_OBJECT = BROADCAST.step_of("broadcast_object", private=True, uneven=True, joins=True)
 ALLGATHER_OBJECT = ALLGATHERV.step_of("allgather_object", private=True)
 GATHER_OBJECT = GATHERV.step_of("gather_object", private=True)
-_SCATTER = SCATTERV.step_of("scatter_object", private=True)
-_ALLTOALL = ALLTOALLV.step_of("alltoall_object", private=True)
+SCATTER_OBJECT = SCATTERV.step_of("scatter_object", private=True)
+ALLTOALL_OBJECT = ALLTOALLV.step_of("alltoall_object", private=True)
 
 
 class Objects:
@@ -35,24 +35,23 @@ class Objects:
         self._run(BROADCAST_OBJECT, data, None, None, root, 0)
         return value
 
-    def broadcast_bytes(self, data: np.ndarray, root: Any) -> np.ndarray:
-        """The root's `data`, whatever its length."""
-        result: np.ndarray = self._run(BROADCAST_OBJECT, data, None, None, root, 0)
-        return result
-
     def gather(self, collective: Collective, value: Any, root: Any) -> Any:
         data = np.frombuffer(self._dump(collective, value), _BYTE)
-        return _load_each(*self._run(collective, data, None, None, root, 0, None, None, None, True))
+        return load_each(*self._run(collective, data, None, None, root, 0, None, None, None, True))
 
     def scatter(self, values: Any, root: Any) -> Any:
         data, counts = (
-            self._dump_each(_SCATTER, values) if root == self._rank else (_NO_BYTES, None)
+            self._dump_each(SCATTER_OBJECT, values) if root == self._rank else (_NO_BYTES, None)
         )
-        return pickle.loads(self._run(_SCATTER, data, None, None, root, 0, None, None, counts))
+        return pickle.loads(
+            self._run(SCATTER_OBJECT, data, None, None, root, 0, None, None, counts)
+        )
 
     def alltoall(self, values: Any) -> Any:
-        data, counts = self._dump_each(_ALLTOALL, values)
-        return _load_each(*self._run(_ALLTOALL, data, None, None, None, 0, 0, None, counts, True))
+        data, counts = self._dump_each(ALLTOALL_OBJECT, values)
+        return load_each(
+            *self._run(ALLTOALL_OBJECT, data, None, None, None, 0, 0, None, counts, True)
+        )
 
     def _dump(self, collective: Collective, value: Any) -> bytes:
         try:
@@ -78,8 +77,11 @@ def _is_sequence(values: Any) -> bool:
     return isinstance(values, Sequence | np.ndarray) and getattr(values, "ndim", 1) != 0
 
 
-def _load_each(data: np.ndarray | None, lengths: list[int]) -> list[Any] | None:
+def load_each(
+    data: np.ndarray | None, lengths: list[int], loads: Callable[[Any], Any] = pickle.loads
+) -> list[Any] | None:
+    """The objects whose pickles lie one after the other in `data`."""
     if data is None:
         return None
     view, start = data.data, 0
-    return [pickle.loads(view[start : (start := start + length)]) for length in lengths]
+    return [loads(view[start : (start := start + length)]) for length in lengths]

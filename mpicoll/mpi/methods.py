@@ -5,7 +5,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from . import nonblocking, shortcuts
+from . import nonblocking, objects, shortcuts
 from .calls import ON_ARRAYS, ON_OBJECTS, Method
 from .route import Route, close_route, route_of, routes
 
@@ -13,7 +13,8 @@ _DEFAULTS = {"op": "=MPI.SUM", "root": "=0", "recvcounts": "=None"}
 
 
 def _make_methods() -> dict[str, Callable[..., Any]]:
-    methods = {name: _forward(each, Route.run) for name, each in (ON_ARRAYS | ON_OBJECTS).items()}
+    methods = {name: _forward(each, Route.run) for name, each in ON_ARRAYS.items()}
+    methods |= {name: getattr(objects, name) for name in ON_OBJECTS}
     for method in ON_ARRAYS.values():
         methods[method.nonblocking] = _forward(method, nonblocking.start)
     methods |= {name: each for name, each in vars(shortcuts).items() if name in methods}

@@ -23,6 +23,7 @@ from .starter import Starter
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
 _ONE_CALL = {"Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Reduce"}
 _ONE_CALL |= {"Allreduce", "Reduce_scatter_block", "Scan", "Exscan"}
+_UNCHANGING = (int, MPI.Op)
 _tags = itertools.count()
 
 
@@ -95,18 +96,25 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
                 route.carry_out(method, arguments, call, True)
         except Exception as error:
             errors.append(error)
+
+    def announce() -> None:
+        for datatype in datatypes:
+            datatype.free()
+        myself.Send(_FAILURE if errors else _SUCCESS, 0, tag)
+
+    def job_and_announce() -> None:
+        try:
+            job()
         finally:
-            for datatype in datatypes:
-                datatype.free()
-            myself.Send(_FAILURE if errors else _SUCCESS, 0, tag)
+            announce()
 
     request = CollectiveRequest(myself.Irecv(_ROOM, 0, tag))
     request._errors = errors
     if (starter := route.starter) is not None:
-        starter.submit(job)
+        starter.submit(job, announce)
     else:
         assert route.ring is not None
-        request._work = route.ring.enqueue(job)
+        request._work = route.ring._stream.submit(job_and_announce, None, True)
     return request
 
 
@@ -117,6 +125,8 @@ def allow_begin(route: Route) -> None:
     if route.ring is not None and not route.is_beside_extension:
         receive, nobody = _myself()[0].Irecv, MPI.PROC_NULL
         route.begin = route.ring._beginner(lambda _: receive(None, nobody))
+        if route.starter is not None:
+            route.starter.join()
         route.starter = None
         route.review()
 
@@ -174,6 +184,8 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
 
 def _freeze(value: Any, datatypes: list[Any], is_buffer: bool) -> Any:
     """A copy of an argument that shares only the buffer's memory with it."""
+    if type(value) in _UNCHANGING or (is_buffer and type(value) is np.ndarray):
+        return value
     if isinstance(value, list | tuple):
         items = [_freeze(item, datatypes, is_buffer and not i) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)

@@ -1,131 +1,192 @@
-"""The lower-case collectives, with mpi4py's pickler, its copies and its order of reduction."""
+"""The lower-case collectives, with mpi4py's pickler, its copies and its order of reduction.
+
+Each is written out, as a shared wrapper would take as long as the ring does.
+"""
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI, rc
 
+from ..collectives import ALLGATHERV
 from ..communicator import Communicator
+from ..dispatch.objects import (
+    ALLGATHER_OBJECT,
+    ALLTOALL_OBJECT,
+    BROADCAST_OBJECT,
+    GATHER_OBJECT,
+    SCATTER_OBJECT,
+    load_each,
+)
 from ..errors import MismatchError
-from .arrays import OPERATOR_NAMES, Place, Prepared, is_root
-from .buffers import BYTE, OPAQUE, Array, Unsupported
+from .arrays import OPERATOR_NAMES, is_root
+from .buffers import BYTE, Array
+from .calls import ON_OBJECTS
+from .route import DISAGREEMENTS, route_of, turns
 
 _MOST_BYTES = 1 << 18
 """A reduction gives every rank all the operands, unless they could add up to more than this."""
+_TOO_LARGE = "the objects are large, or mpi4py.rc.fast_reduce is off"
+_OPERANDS = ALLGATHERV.step_of("a reduction of objects", private=True)
+_NO_BYTES = np.empty(0, BYTE)
 
-_dumps, _loads = MPI.pickle.dumps, MPI.pickle.loads
-
-
-def bcast(place: Place, obj: Any, root: int) -> Prepared:
-    x = np.frombuffer(_dumps(obj) if is_root(place, root) else b"", BYTE)
-    return _prepared(lambda ring: partial(_loads, ring._objects.broadcast_bytes(x, root).data))
+_dumps, _loads, _frombuffer = MPI.pickle.dumps, MPI.pickle.loads, np.frombuffer
 
 
-def gather(place: Place, sendobj: Any, root: int) -> Prepared:
-    wanted, x = is_root(place, root), np.frombuffer(_dumps(sendobj), OPAQUE)
-
-    def step(ring: Communicator) -> Any:
-        gathered = ring.gatherv(x, root=root, return_counts=True)
-        return partial(_load_all, *gathered) if wanted else None
-
-    return _prepared(step)
-
-
-def allgather(place: Place, sendobj: Any) -> Prepared:
-    x = np.frombuffer(_dumps(sendobj), OPAQUE)
-    return _prepared(lambda ring: partial(_load_all, *ring.allgatherv(x, return_counts=True)))
+def bcast(self: Any, obj: Any, root: int = 0) -> Any:
+    if (turn := turns["bcast"].get(self.handle) or route_of(self).turn("bcast")) is None:
+        return _leave(self, None, "bcast", obj, root)
+    ring, lock = turn
+    x = _frombuffer(_dumps(obj), BYTE) if is_root(ring, root) else _NO_BYTES
+    try:
+        with lock:
+            data = ring._run_bytes(BROADCAST_OBJECT, x, None, None, root, 0)
+    except DISAGREEMENTS as error:
+        return _recover(self, error, "bcast", obj, root)
+    return _loads(data)
 
 
-def scatter(place: Place, sendobj: Any, root: int) -> Prepared:
-    x, counts = _dump_all(place, sendobj) if is_root(place, root) else (None, None)
-    return _prepared(lambda ring: partial(_loads, _bytes(ring.scatterv(x, counts, root=root))))
+def gather(self: Any, sendobj: Any, root: int = 0) -> Any:
+    if (turn := turns["gather"].get(self.handle) or route_of(self).turn("gather")) is None:
+        return _leave(self, None, "gather", sendobj, root)
+    ring, lock = turn
+    is_root(ring, root)
+    x = _frombuffer(_dumps(sendobj), BYTE)
+    try:
+        with lock:
+            found = ring._run_bytes(GATHER_OBJECT, x, None, None, root, 0, None, None, None, True)
+    except DISAGREEMENTS as error:
+        return _recover(self, error, "gather", sendobj, root)
+    return load_each(*found, _loads)
 
 
-def alltoall(place: Place, sendobj: Any) -> Prepared:
-    x, sent = _dump_all(place, sendobj)
-    return _prepared(lambda ring: partial(_load_all, *ring.alltoallv(x, sent, return_counts=True)))
+def allgather(self: Any, sendobj: Any) -> Any:
+    if (turn := turns["allgather"].get(self.handle) or route_of(self).turn("allgather")) is None:
+        return _leave(self, None, "allgather", sendobj)
+    (ring, lock), x = turn, _frombuffer(_dumps(sendobj), BYTE)
+    try:
+        with lock:
+            found = ring._run_bytes(
+                ALLGATHER_OBJECT, x, None, None, None, 0, None, None, None, True
+            )
+    except DISAGREEMENTS as error:
+        return _recover(self, error, "allgather", sendobj)
+    return load_each(*found, _loads)
 
 
-def allreduce(place: Place, sendobj: Any, op: Any) -> Prepared:
-    def finish(ring: Communicator, pickles: list[bytes]) -> Any:
-        if type(op) is MPI.Op and op.handle in OPERATOR_NAMES:
-            return _fold(pickles, op)
-        # The program's function need not give the same on every rank.
-        return _loads(ring.broadcast_object(None if place.rank else _dumps(_fold(pickles, op))))
-
-    return _reduction(place, sendobj, op, "allreduce", finish)
-
-
-def reduce(place: Place, sendobj: Any, op: Any, root: int) -> Prepared:
-    wanted = is_root(place, root)
-    return _reduction(
-        place, sendobj, op, f"reduce {root}", lambda _, each: _fold(each, op) if wanted else None
-    )
+def scatter(self: Any, sendobj: Any, root: int = 0) -> Any:
+    if (turn := turns["scatter"].get(self.handle) or route_of(self).turn("scatter")) is None:
+        return _leave(self, None, "scatter", sendobj, root)
+    ring, lock = turn
+    x, counts = _dump_all(ring.size, sendobj) if is_root(ring, root) else (_NO_BYTES, None)
+    try:
+        with lock:
+            data = ring._run_bytes(SCATTER_OBJECT, x, None, None, root, 0, None, None, counts)
+    except DISAGREEMENTS as error:
+        return _recover(self, error, "scatter", sendobj, root)
+    return _loads(data)
 
 
-def scan(place: Place, sendobj: Any, op: Any) -> Prepared:
-    end = place.rank + 1
-    return _reduction(place, sendobj, op, "scan", lambda _, each: _prefix(each[:end], op, True))
+def alltoall(self: Any, sendobj: Any) -> Any:
+    if (turn := turns["alltoall"].get(self.handle) or route_of(self).turn("alltoall")) is None:
+        return _leave(self, None, "alltoall", sendobj)
+    ring, lock = turn
+    x, counts = _dump_all(ring.size, sendobj)
+    try:
+        with lock:
+            found = ring._run_bytes(ALLTOALL_OBJECT, x, None, None, None, 0, 0, None, counts, True)
+    except DISAGREEMENTS as error:
+        return _recover(self, error, "alltoall", sendobj)
+    return load_each(*found, _loads)
 
 
-def exscan(place: Place, sendobj: Any, op: Any) -> Prepared:
-    end = place.rank + 1
-    return _reduction(place, sendobj, op, "exscan", lambda _, each: _prefix(each[:end], op, False))
+def allreduce(self: Any, sendobj: Any, op: Any = MPI.SUM) -> Any:
+    return _reduce(self, "allreduce", _total_for_all, sendobj, op)
 
 
-def _prepared(step: Callable[[Communicator], Any]) -> Prepared:
-    return step, BYTE, None, None
+def reduce(self: Any, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
+    return _reduce(self, "reduce", _total_for_root, sendobj, op, root)
 
 
-def _bytes(data: Array) -> memoryview:
-    return data.view(BYTE).data
+def scan(self: Any, sendobj: Any, op: Any = MPI.SUM) -> Any:
+    return _reduce(self, "scan", _inclusive, sendobj, op)
 
 
-def _dump_all(place: Place, objs: Iterable[Any] | None) -> tuple[Array, list[int]]:
-    pickles = list(map(_dumps, [None] * place.size if objs is None else objs))
-    if len(pickles) != place.size:
-        raise ValueError(f"expecting {place.size} items, got {len(pickles)}")
-    return np.frombuffer(b"".join(pickles), OPAQUE), list(map(len, pickles))
+def exscan(self: Any, sendobj: Any, op: Any = MPI.SUM) -> Any:
+    return _reduce(self, "exscan", _exclusive, sendobj, op)
 
 
-def _load_all(data: Array, counts: list[int]) -> list[Any]:
-    view = _bytes(data)
-    return [_loads(view[start:end]) for start, end in pairwise(accumulate(counts, initial=0))]
+def _leave(comm: Any, reason: str | None, name: str, *arguments: Any) -> Any:
+    route = route_of(comm)
+    return route.leave(ON_OBJECTS[name], arguments, reason or route.refusal, route.mpi)
 
 
-def _reduction(place: Place, obj: Any, op: Any, name: str, finish: Callable[..., Any]) -> Prepared:
-    """Give each rank all ranks' pickles, and then call `finish(ring, pickles)`."""
-    if not rc.fast_reduce:
-        raise Unsupported("mpi4py.rc.fast_reduce is off")
-    label = f"{name} {OPERATOR_NAMES.get(op.handle) if type(op) is MPI.Op else None}.".encode()
-    most, nbytes = _MOST_BYTES // place.size, getattr(obj, "nbytes", None)
-    own = b"" if type(nbytes) is int and nbytes > most else _dumps(obj)
-    # With a second axis, it cannot meet `allgather`.
-    x = np.frombuffer(label + own if len(own) <= most else label, OPAQUE)[:, None]
+def _recover(comm: Any, error: Exception, name: str, *arguments: Any) -> Any:
+    return route_of(comm).recover(ON_OBJECTS[name], arguments, error)
 
-    def step(ring: Communicator) -> Any:
-        gathered, counts = ring.allgatherv(x, return_counts=True)
+
+def _dump_all(size: int, objs: Iterable[Any] | None) -> tuple[Array, list[int]]:
+    pickles = list(map(_dumps, [None] * size if objs is None else objs))
+    if len(pickles) != size:
+        raise ValueError(f"expecting {size} items, got {len(pickles)}")
+    return _frombuffer(b"".join(pickles), BYTE), list(map(len, pickles))
+
+
+def _reduce(comm: Any, name: str, finish: Callable[..., Any], obj: Any, op: Any, *root: int) -> Any:
+    """Give each rank all ranks' pickles, and then call `finish(ring, pickles, op, *root)`."""
+    if (turn := turns[name].get(comm.handle) or route_of(comm).turn(name)) is None:
+        return _leave(comm, None, name, obj, op, *root)
+    ring, lock = turn
+    if root:
+        is_root(ring, *root)
+    operator = OPERATOR_NAMES.get(op.handle) if type(op) is MPI.Op else None
+    label = f"{name} {root[0].__index__() if root else ''} {operator}.".encode()
+    most, nbytes = _MOST_BYTES // ring.size, getattr(obj, "nbytes", None)
+    own = _dumps(obj) if rc.fast_reduce and not (type(nbytes) is int and nbytes > most) else b""
+    x = _frombuffer(label + own if len(own) <= most else label, BYTE)
+    try:
+        with lock:
+            gathered, counts = ring._run_bytes(
+                _OPERANDS, x, None, None, None, 0, None, None, None, True
+            )
         data, pickles, start = gathered.tobytes(), [], 0
         for count in counts:
             if not data.startswith(label, start):
                 raise MismatchError("the ranks differ in the call, its operator or its root")
             pickles.append(data[start + len(label) : (start := start + count)])
-        if not all(pickles):
-            raise Unsupported("the objects are large; mpi4py reduces them in the same order")
-        return partial(finish, ring, pickles)
+    except DISAGREEMENTS as error:
+        return _recover(comm, error, name, obj, op, *root)
+    if not all(pickles):
+        return _leave(comm, _TOO_LARGE, name, obj, op, *root)
+    return finish(ring, pickles, op, *root)
 
-    return _prepared(step)
+
+def _total_for_all(ring: Communicator, pickles: list[bytes], op: Any) -> Any:
+    if type(op) is MPI.Op and op.handle in OPERATOR_NAMES:
+        return _fold(pickles, op)
+    # The program's function need not give the same on every rank.
+    return _loads(ring.broadcast_object(None if ring.rank else _dumps(_fold(pickles, op))))
+
+
+def _total_for_root(ring: Communicator, pickles: list[bytes], op: Any, root: int) -> Any:
+    return _fold(pickles, op) if root == ring.rank else None
+
+
+def _inclusive(ring: Communicator, pickles: list[bytes], op: Any) -> Any:
+    return _prefix(pickles[: ring.rank + 1], op, True)
+
+
+def _exclusive(ring: Communicator, pickles: list[bytes], op: Any) -> Any:
+    return _prefix(pickles[: ring.rank + 1], op, False)
 
 
 def _fold(pickles: list[bytes], op: Any) -> Any:
     """The pairwise order, which is also mpi4py's."""
     items = list(map(_loads, pickles))
-    while len(items) > 1:
+    while len(items) > 2:
         items = [*map(op, items[::2], items[1::2]), *items[len(items) & ~1 :]]
-    return items[0]
+    return op(*items) if len(items) == 2 else items[0]
 
 
 def _prefix(pickles: list[bytes], op: Any, inclusive: bool) -> Any:

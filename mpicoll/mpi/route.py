@@ -17,7 +17,7 @@ from ..settings import UNSET
 from ..world import init
 from .arrays import Prepared
 from .buffers import NO_DTYPE, Unsupported, is_derived
-from .calls import NONBLOCKING, ON_ARRAYS, Method
+from .calls import NONBLOCKING, ON_ARRAYS, ON_OBJECTS, Method
 from .extensions import LOADED
 from .settlement import describe, settle
 from .voting import Poll
@@ -41,6 +41,8 @@ routes: dict[int, "Route"] = {}
 """By MPI handle, since many objects of mpi4py's can stand for one communicator."""
 direct: dict[str, dict[int, Communicator]] = {name: {} for name in ON_ARRAYS}
 """By name and MPI handle, the rings that take a call with no vote and no wait for a starter."""
+turns: dict[str, dict[int, tuple[Communicator, Any]]] = {name: {} for name in ON_OBJECTS}
+"""Likewise for the lower-case calls, what `Route.turn` has given."""
 beginners = {name: _Beginners() for name in ON_ARRAYS}
 """Likewise for the nonblocking forms, each route's `begin`."""
 this_thread = threading.local()
@@ -72,9 +74,7 @@ class Route:
     def run(self, method: Method, arguments: tuple[Any, ...]) -> Any:
         """Run a blocking collective."""
         if self.starter is not None:
-            self.starter.join()
-            self.starter = None
-            self.review()
+            self._join_starter()
         if self.refusal:
             return self.leave(method, arguments, self.refusal, self.mpi)
         if (call := self.prepare(method, arguments)) is INVALID:
@@ -85,17 +85,33 @@ class Route:
             self.review()
         return self.carry_out(method, arguments, call, False)
 
+    def turn(self, name: str) -> tuple[Communicator, Any] | None:
+        """The ring for a lower-case call and the lock to hold, or None if MPI is to run it."""
+        with (lock := nullcontext() if self.refusal else _lock_of(self.mpi, name)):
+            if self.starter is not None:
+                self._join_starter()
+            if self.ring is None and not self.refusal:
+                self.open(self.mpi)
+                self.review()
+        if self.ring is None or self.refusal:
+            return None
+        turns[name][self.mpi.handle] = self.ring, lock
+        return self.ring, lock
+
+    def _join_starter(self) -> None:
+        self.starter.join()
+        self.starter = None
+        self.review()
+
     def prepare(self, method: Method, arguments: tuple[Any, ...]) -> Prepared | str:
         """The call for the ring, or why this rank has none. Local."""
-        if method.is_on_arrays and arguments and is_derived(arguments[0]):
+        if arguments and is_derived(arguments[0]) and method.name in ON_ARRAYS:
             return NO_DTYPE
         try:
             return method.prepare(self, *arguments)
         except Unsupported as reason:
             return str(reason)
         except Exception:
-            if not method.is_on_arrays:  # The pickler's error: a second try might not repeat it.
-                raise
             return INVALID
 
     def carry_out(
@@ -113,13 +129,8 @@ class Route:
             try:
                 if type(call) is str or method.name in poll.doubts:
                     reason = poll.vote(ring, method, arguments, call)
-                if reason is None and method.is_on_arrays:
+                if reason is None:
                     rest = call[0](ring)
-                elif reason is None:
-                    with _lock_of(self.mpi, method.name):
-                        rest = call[0](ring)
-            except Unsupported as seen_by_all:
-                reason = str(seen_by_all)
             except DISAGREEMENTS as error:
                 reason = self._settle(poll, method, arguments, call, error)
             if reason is None:
@@ -158,9 +169,11 @@ class Route:
             self.refusal = f"{_MOST_RINGS} other communicators have rings"
 
     def review(self) -> None:
-        """Bring `direct` and `beginners` up to date."""
+        """Bring `direct`, `beginners` and `turns` up to date."""
         self._review_blocking()
         self._review_background()
+        for table in turns.values():
+            table.pop(self.mpi.handle, None)
 
     def _review_blocking(self) -> None:
         self._enter(direct, self.ring, self._blocking)

@@ -25,8 +25,9 @@ class Starter:
         self._route, self._requests = route, [asking, duplicating]
         self.error: Exception | None = None
         self._lock = threading.Lock()
-        self._jobs: deque[Callable[[], None]] = deque()
-        self.submit(self._settle)
+        self._jobs: deque[tuple[Callable[[], None], Callable[[], None]]] = deque()
+        self._threads: list[threading.Thread] = []
+        self.submit(self._settle, lambda: None)
 
     @property
     def is_idle(self) -> bool:
@@ -34,27 +35,32 @@ class Starter:
 
     @property
     def has_calls(self) -> bool:
-        return any(job != self._settle for job in tuple(self._jobs))
+        return any(job != self._settle for job, _ in tuple(self._jobs))
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], None], announce: Callable[[], None]) -> None:
+        """By the time of `announce`, the starter no longer counts the job."""
         with self._lock:
-            self._jobs.append(job)
+            self._jobs.append((job, announce))
             if len(self._jobs) == 1:
-                self._thread = threading.Thread(target=self._run, name="mpicoll start", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._run, name="mpicoll start", daemon=True)
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+                thread.start()
 
     def join(self) -> None:
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
         if self.error is not None:
             raise self.error
 
     def _run(self) -> None:
-        while True:
-            self._jobs[0]()
+        has_more = True
+        while has_more:
+            job, announce = self._jobs[0]
+            job()
             with self._lock:
                 self._jobs.popleft()
-                if not self._jobs:
-                    return
+                has_more = bool(self._jobs)
+            announce()
 
     def _settle(self) -> None:
         route, backoff = self._route, Backoff()

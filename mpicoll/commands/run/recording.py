@@ -79,6 +79,7 @@ class Recorder:
             for name in dir(Communicator):
                 if name[0] != "_" and name not in _LOCAL and callable(getattr(ring, name)):
                     setattr(ring, name, self._ring_call(ring, name, key, counts))
+            ring._run_bytes = self._ring_call(ring, "_run_bytes", key, counts)
 
         Communicator.__init__ = start_and_wrap  # type: ignore[assignment]
 
@@ -160,7 +161,7 @@ class Recorder:
             result = method(*args, **kwargs)
             if kwargs.get("async_op") and frame.name == name:
                 frame.work = result
-            given = args[0] if args else kwargs.get("x")
+            given = args[name == "_run_bytes"] if args else kwargs.get("x")
             moved = _nbytes(given) or _nbytes(kwargs.get("out")) or _nbytes(result)
             frame.nbytes = max(frame.nbytes, moved)
             return result
