@@ -32,6 +32,7 @@ STATEMENTS = [
     "comm.Iallreduce(x, out).Wait()",
     "comm.Ibcast(x).Wait()",
     "comm.Ireduce(x, out).Wait()",
+    "comm.Igather(part, out).Wait()",
     "comm.Bcast([x, derived])",
     "comm.bcast(x)",
     "comm.allgather(part)",

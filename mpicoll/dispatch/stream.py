@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ..errors import MpicollError
 from ..transport.ring import Ring
-from ..transport.state import COMPILED, GATE
+from ..transport.state import COMPILED, GATE, HAS_WAITED
 from ..transport.threads import SafeLock, Worker
 from ..transport.waiting import Backoff
 from .work import WAITING, Work, first_to_end
@@ -143,6 +143,7 @@ class Stream:
             self.check_process()
         if self._runner is not None and self._runner == get_ident():
             raise MpicollError("queued work waits for later work on its ring")
+        self._state[HAS_WAITED] = 1
         self.lend_thread(work)
         if not work._finished:
             first_to_end([work], None)

@@ -73,7 +73,7 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
             return route.leave(NONBLOCKING[method.name], arguments, extensions.LOADED, route.mpi)
     elif route.begin is None:
         allow_begin(route)
-    elif begun is None and route.begin and method.name in _ONE_CALL and type(call) is tuple:
+    elif begun is None and method.name in _ONE_CALL and type(call) is tuple:
         begun = call[0](_Beginning(method.name, route.mpi.handle))
         if type(begun) is MPI.Request:
             return begun

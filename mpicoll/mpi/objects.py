@@ -55,10 +55,12 @@ def gather(self: Any, sendobj: Any, root: int = 0) -> Any:
     x = _frombuffer(_dumps(sendobj), BYTE)
     try:
         with lock:
-            found = ring._run_bytes(GATHER_OBJECT, x, None, None, root, 0, None, None, None, True)
+            data, lengths = ring._run_bytes(
+                GATHER_OBJECT, x, None, None, root, 0, None, None, None, True
+            )
     except DISAGREEMENTS as error:
         return _recover(self, error, "gather", sendobj, root)
-    return load_each(*found, _loads)
+    return load_each(data, lengths, _loads)
 
 
 def allgather(self: Any, sendobj: Any) -> Any:
@@ -67,12 +69,12 @@ def allgather(self: Any, sendobj: Any) -> Any:
     (ring, lock), x = turn, _frombuffer(_dumps(sendobj), BYTE)
     try:
         with lock:
-            found = ring._run_bytes(
+            data, lengths = ring._run_bytes(
                 ALLGATHER_OBJECT, x, None, None, None, 0, None, None, None, True
             )
     except DISAGREEMENTS as error:
         return _recover(self, error, "allgather", sendobj)
-    return load_each(*found, _loads)
+    return load_each(data, lengths, _loads)
 
 
 def scatter(self: Any, sendobj: Any, root: int = 0) -> Any:
@@ -95,10 +97,12 @@ def alltoall(self: Any, sendobj: Any) -> Any:
     x, counts = _dump_all(ring.size, sendobj)
     try:
         with lock:
-            found = ring._run_bytes(ALLTOALL_OBJECT, x, None, None, None, 0, 0, None, counts, True)
+            data, lengths = ring._run_bytes(
+                ALLTOALL_OBJECT, x, None, None, None, 0, 0, None, counts, True
+            )
     except DISAGREEMENTS as error:
         return _recover(self, error, "alltoall", sendobj)
-    return load_each(*found, _loads)
+    return load_each(data, lengths, _loads)
 
 
 def allreduce(self: Any, sendobj: Any, op: Any = MPI.SUM) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from mpi4py import MPI
 from numpy import ndarray
 
-from ..collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST
+from ..collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, REDUCE
 from .arrays import ARITHMETIC, check_counts
 from .buffers import DTYPES
 from .calls import ON_ARRAYS
@@ -207,6 +207,17 @@ def Iallreduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Any:
     if type(begun) is Request:
         return begun
     return _start(self, begun, "Allreduce", sendbuf, recvbuf, op)
+
+
+def Ireduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> Any:
+    name, begun = "sum" if op is SUM else ARITHMETIC.get(id(op)), None
+    is_root = root == self.rank
+    out = _flat(recvbuf) if is_root else None
+    if not (name is None or (x := _flat(sendbuf, out)) is None or (is_root and out is None)):
+        begun = beginners["Reduce"][self.handle](REDUCE, x, out, name, root)
+    if type(begun) is Request:
+        return begun
+    return _start(self, begun, "Reduce", sendbuf, recvbuf, op, root)
 
 
 def Iallgather(self: Any, sendbuf: Any, recvbuf: Any) -> Any:

@@ -14,7 +14,9 @@ CALLS = 5
 """How many agreements this rank has entered."""
 SHUT = 6
 """1 once the ring is closed or broken."""
-WORDS = SHUT + 1
+HAS_WAITED = 7
+"""1 if the program has had to wait for queued work since a call last began early in vain."""
+WORDS = HAS_WAITED + 1
 
 NO_PLAN = 0
 """The signature of a rank that proposes nothing, and so has all ranks compare their requests."""

@@ -5,15 +5,19 @@ they come within a few microseconds, so does it. If not, the call is queued, and
 made when its turn comes.
 """
 
+from ....transport.state import HAS_WAITED
 from ..records import Frame, Host
 from ..schedules import IN_ONE_STEP, Plan
 from .doorbell import wake_all
 from .language import compiled, entry
-from .machine import load, load_acquire, relax
+from .machine import load, load_acquire, nanoseconds, relax, store
 from .python_api import as_host, data_of, from_integer
 from .staged import offer
 from .steps import SIGNATURE, header, neighbour, raise_flag
 from .waiting import KEEP_GIL_BYTES, as_frame, goes_on_spinning, new_frame
+
+_LONGER_NANOSECONDS = 44_000
+"""For a program that waits anyway. Else ranks take turns at being late from the queue."""
 
 
 @compiled
@@ -45,8 +49,11 @@ def offer_early(host: Host, plan: Plan, x: int) -> bool:
     offer(host, frame, plan, 0)
     raise_flag(host, plan.signature)
     host.offered = plan.signature
+    if load(host.state, HAS_WAITED):
+        frame.since = nanoseconds() + _LONGER_NANOSECONDS
     if _all_agree(host, frame, host.spins != 0):
         return True
+    store(host.state, HAS_WAITED, 0)
     wake_all(host)  # Others may be asleep, and have only this rank to wait for.
     return False
 
