@@ -156,7 +156,9 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
                 _checked[key] = known
         else:
             source, target, is_number = Operand(x), None if out is None else Operand(out), False
-            value = steps.locally(x.copy)
+            # The caller's function may write to its operands, and a scan may return one.
+            is_safe = type(function) is np.ufunc and collective.prefix is None and x.flags.carray
+            value = x if is_safe else steps.locally(x.copy)
         request, signature, named, codec = known
         engine.meet(request, bool, signature)
         if not is_number:
@@ -213,7 +215,7 @@ def _check(given: Arguments, rank: int, size: int) -> tuple[Operands, _Reduction
     example = source and (source.data.shape, source.data.dtype, source.form)
     request = requests.check(given, example, operands.device, rank, size, title)
     assert source is not None
-    value, shape = np.array(on_host(source)), list(source.data.shape)
+    value, shape = np.array(on_host(source), order="C"), list(source.data.shape)
     if request.axis is not None:
         shape[request.axis] = (
             request.counts[rank] if request.counts else shape[request.axis] // size

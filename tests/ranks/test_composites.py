@@ -186,3 +186,21 @@ def test_allreduce_many_takes_a_dict_or_any_iterable(comm):
     if comm.size > 1:
         with pytest.raises(mpicoll.MismatchError, match="keys"):
             comm.allreduce_many({"b" if comm.rank else "a": np.ones(2)})
+
+
+@pytest.mark.parametrize("name", ["allreduce", "reduce", "scan"])
+def test_a_repeated_function_call_neither_changes_nor_returns_its_input(comm, name):
+    def add_in_place(left, right):
+        left += right
+        right[...] = -1
+        return left
+
+    last = comm.rank if name == "scan" else comm.size - 1
+    for op in (np.add, add_in_place):
+        for step in range(3):
+            x = np.arange(4) + 10 * comm.rank + step
+            found = getattr(comm, name)(x, op)
+            assert x.tolist() == [i + 10 * comm.rank + step for i in range(4)]
+            if name != "reduce" or comm.rank == 0:
+                assert not np.shares_memory(found, x)
+                assert found.tolist() == [(i + step + 5 * last) * (last + 1) for i in range(4)]
