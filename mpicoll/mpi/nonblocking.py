@@ -59,19 +59,19 @@ class _Beginning(Communicator):
 
 
 def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any = None) -> Any:
-    """Begin the nonblocking form of `method`, and return its request. Waits for no rank.
+    """Begin the nonblocking form of `method`, and return its request. Needs no other rank.
 
     If `route.begin` has left it unfinished, `begun` is its `Work`.
     """
     reason = None if begun else _seen_by_all(route, method, arguments)
     if reason or ((call := route.prepare(method, arguments)) is INVALID and not begun):
         return route.leave(NONBLOCKING[method.name], arguments, reason or INVALID, route.mpi)
-    if route.spare is None:
-        route.starter = Starter(route)
+    if not route.has_had_nonblocking:
+        route.starter, route.has_had_nonblocking = Starter(route), True
         route.review()
-        if route.is_beside_extension:
-            return route.leave(NONBLOCKING[method.name], arguments, extensions.LOADED, route.mpi)
-    elif route.begin is None:
+    if route.is_beside_extension and (route.starter is None or route.starter.is_idle):
+        return route.leave(NONBLOCKING[method.name], arguments, extensions.LOADED, route.spare)
+    if route.begin is None:
         allow_begin(route)
     elif begun is None and method.name in _ONE_CALL and type(call) is tuple:
         begun = call[0](_Beginning(method.name, route.mpi.handle))
@@ -175,8 +175,6 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
         return "MPI was started below THREAD_MULTIPLE"
     if reason := extensions.installed():
         return reason
-    if route.is_beside_extension and not (route.starter and route.starter.has_calls):
-        return extensions.LOADED
     if method.op_at and getattr(arguments[method.op_at], "handle", None) not in RING_OPERATORS:
         return "mpicoll lacks the operator"
     return None

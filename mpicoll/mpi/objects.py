@@ -44,7 +44,7 @@ def bcast(self: Any, obj: Any, root: int = 0) -> Any:
             data = ring._run_bytes(BROADCAST_OBJECT, x, None, None, root, 0)
     except DISAGREEMENTS as error:
         return _recover(self, error, "bcast", obj, root)
-    return _loads(data)
+    return _loads(data.data)
 
 
 def gather(self: Any, sendobj: Any, root: int = 0) -> Any:
@@ -87,7 +87,7 @@ def scatter(self: Any, sendobj: Any, root: int = 0) -> Any:
             data = ring._run_bytes(SCATTER_OBJECT, x, None, None, root, 0, None, None, counts)
     except DISAGREEMENTS as error:
         return _recover(self, error, "scatter", sendobj, root)
-    return _loads(data)
+    return _loads(data.data)
 
 
 def alltoall(self: Any, sendobj: Any) -> Any:

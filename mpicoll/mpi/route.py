@@ -62,6 +62,7 @@ class Route:
         self.ring: Communicator | None = None
         self.starter: Any = None
         """Runs the nonblocking calls until it is settled where they go."""
+        self.has_had_nonblocking = False
         self.is_beside_extension = False
         """Whether MPI keeps the nonblocking calls; see `extensions`."""
         self.spare: Any = None
@@ -119,8 +120,8 @@ class Route:
     ) -> Any:
         """Run what `prepare` gave on the ring if all ranks can, or else on MPI."""
         if background and self.is_beside_extension:
-            # The ranks that have the extension have begun the call themselves.
-            return self.leave(NONBLOCKING[method.name], arguments, LOADED, self.mpi).Wait()
+            # Other ranks may have begun it themselves.
+            return self.leave(NONBLOCKING[method.name], arguments, LOADED, self.spare).Wait()
         if (ring := self.ring) is None:
             reason = self.refusal
         else:
@@ -264,5 +265,5 @@ def _end() -> None:
     global _is_ending
     _is_ending = True
     for route in tuple(routes.values()):
-        route.refusal = route.refusal or _ENDING
+        route.refusal, route.starter = route.refusal or _ENDING, None
         route.review()

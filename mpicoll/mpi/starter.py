@@ -1,50 +1,55 @@
-"""What has to be settled in a communicator's first nonblocking collective, with no rank waiting."""
+"""What the ranks settle in the background of a communicator's first nonblocking collective."""
 
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from ..transport.waiting import Backoff
 from . import extensions
-from .calls import NONBLOCKING
+from .calls import ON_ARRAYS
 from .route import Route
+
+_PATIENCE = 1.0
 
 
 class Starter:
-    """Learns on a thread whether MPI keeps the calls, makes the ring, and runs calls meanwhile."""
+    """Makes the spare and the ring on a thread, and runs the calls meanwhile."""
 
     def __init__(self, route: Route) -> None:
-        route.is_beside_extension = extensions.any_loaded()
-        self._found = np.array([route.is_beside_extension], np.intc)
-        ask = NONBLOCKING["Allreduce"].on_mpi
-        asking = ask(route.mpi, MPI.IN_PLACE, self._found, MPI.MAX)
-        route.spare, duplicating = route.mpi.Idup()
-        self._route, self._requests = route, [asking, duplicating]
+        self._route = route
         self.error: Exception | None = None
+        self._has_extension = extensions.any_loaded()
+        if route.ring is None:
+            # Not Create_group, whose messages Open MPI lets the program's own receives take.
+            route.spare, self._duplicating = route.mpi.Idup()
         self._lock = threading.Lock()
         self._jobs: deque[tuple[Callable[[], None], Callable[[], None]]] = deque()
         self._threads: list[threading.Thread] = []
         self.submit(self._settle, lambda: None)
+        for thread in self._threads if self._has_extension else ():
+            thread.join(_PATIENCE)  # The extension may keep it from running once this returns.
 
     @property
     def is_idle(self) -> bool:
         return not self._jobs
 
-    @property
-    def has_calls(self) -> bool:
-        return any(job != self._settle for job, _ in tuple(self._jobs))
-
     def submit(self, job: Callable[[], None], announce: Callable[[], None]) -> None:
         """By the time of `announce`, the starter no longer counts the job."""
         with self._lock:
             self._jobs.append((job, announce))
-            if len(self._jobs) == 1:
-                thread = threading.Thread(target=self._run, name="mpicoll start", daemon=True)
-                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
-                thread.start()
+            if len(self._jobs) > 1:
+                return
+        thread = threading.Thread(target=self._run, name="mpicoll start", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts none in an exit handler.
+            self._run()
+        else:
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
     def join(self) -> None:
         for thread in self._threads:
@@ -65,10 +70,18 @@ class Starter:
     def _settle(self) -> None:
         route, backoff = self._route, Backoff()
         try:
-            while not MPI.Request.Testall(self._requests):
-                backoff.idle("the first nonblocking collective of a communicator")
-            route.is_beside_extension = bool(self._found[0])
-            if route.ring is None and not route.is_beside_extension:
+            if route.ring is None:
+                while not self._duplicating.Test():
+                    backoff.idle("the first collective of a communicator")
                 route.open(route.spare)
+            else:
+                route.spare = route.ring.to_mpi4py()
+            route.is_beside_extension = _anyone(route.spare, self._has_extension)
         except Exception as error:
             self.error = error
+
+
+def _anyone(comm: Any, is_so: bool) -> bool:
+    found = np.array([is_so], np.intc)
+    ON_ARRAYS["Allreduce"].on_mpi(comm, MPI.IN_PLACE, found, MPI.MAX)
+    return bool(found[0])

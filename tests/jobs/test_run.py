@@ -229,8 +229,9 @@ EXTENSION = """
 
 def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path):
     prefix, source = Path(sys.prefix), write(tmp_path / "solver.cpp", EXTENSION)
-    if not (found := sorted(prefix.glob("lib/libmpi.so.*"))):
-        pytest.skip("the MPI library is not the environment's")
+    if not (prefix / "include" / "mpi.h").exists():
+        pytest.skip("the environment has no header for its MPI library")
+    found = sorted(prefix.glob("lib/libmpi.so.*"))
     folders = f"-I{sysconfig.get_path('include')}", f"-I{prefix / 'include'}"
     flags = "-shared", "-fPIC", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", *folders
     built = jobs.run(["c++", *flags, source, found[0], "-o", tmp_path / "solver.so"])
@@ -244,18 +245,21 @@ def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path):
                 import solver
             for has_ring in (False, True):
                 comm = world.Dup()
-                if has_ring:
-                    comm.Barrier()
+                (comm if has_ring else world).Barrier()
                 for step in range(4):
                     x, totals = np.arange(50_000.0) + comm.rank + step, np.empty((2, 50_000))
                     requests = [comm.Iallreduce(x, total) for total in totals]
+                    both = np.ones(1, "i")
+                    requests.append(comm.Iallreduce(MPI.IN_PLACE, both, MPI.LAND))
                     if comm.rank != 1:
                         MPI.Request.Waitall(requests)
                     solver.meet(own.py2f()) if len(holders) == 3 else own.Barrier()
                     MPI.Request.Waitall(requests)
-                    assert (totals == 3 * (np.arange(50_000) + step + 1)).all()
+                    assert both[0] == 1 and (totals == 3 * (np.arange(50_000) + step + 1)).all()
                 assert comm.allreduce(comm.rank) == 3
                 comm.Free()
+        own.Ibcast(x).Wait()
+        MPI.Finalize()
     """
     job = run_ranks(3, *RUN, "--profile", write(tmp_path / "a.py", script))
     assert job.returncode == 0 and "an extension that calls MPI is loaded" in job.stderr, job.stderr

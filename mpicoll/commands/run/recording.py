@@ -90,6 +90,7 @@ class Recorder:
         from ...mpi.installation import replace
         from ...mpi.methods import METHODS
         from ...mpi.route import Route
+        from ...mpi.starter import Starter
         from ...transport.family import Family
 
         def note(reason: str) -> None:
@@ -115,6 +116,7 @@ class Recorder:
         open_ring = self._hidden(Route.open, nests=False)  # Else a part of the call that needs it.
         for name, wrapper in {"leave": leave, "carry_out": carry_out, "open": open_ring}.items():
             setattr(Route, name, wrapper)
+        Starter._settle = self._hidden(Starter._settle)  # type: ignore[method-assign]
         Family.__init__ = self._hidden(Family.__init__)  # type: ignore[method-assign]
         # Calls that begin in compiled code would go unrecorded.
         Communicator._beginner = lambda *_: lambda *_: None  # type: ignore[method-assign]
