@@ -71,10 +71,15 @@ def _submit(stream: Stream, engine: Engine, function: Any, values: Any, nests: b
     return stream.submit(function, None, nests)
 
 
-def _queue(stream: Stream, engine: Engine, *arguments: Any) -> Any:
+def _for_later(engine: Engine, arguments: tuple[Any, ...]) -> Callable[[], Any]:
+    """The call, with its options as they are now."""
     if len(arguments) > 4:
         arguments = Arguments(*arguments).by_value()
-    function = partial(engine.run, *arguments)
+    return partial(engine.run, *arguments)
+
+
+def _queue(stream: Stream, engine: Engine, *arguments: Any) -> Any:
+    function = _for_later(engine, arguments)
     for value in (values := arguments[1:3] + arguments[7:8]):
         if value is not None and type(value) is not np.ndarray:
             return _submit(stream, engine, function, values, False)
@@ -82,10 +87,8 @@ def _queue(stream: Stream, engine: Engine, *arguments: Any) -> Any:
 
 
 def _resume(stream: Stream, engine: Engine, *arguments: Any) -> Any:
-    if len(arguments) > 4:
-        arguments = Arguments(*arguments).by_value()
     work: Work[Any] = BegunWork(stream, engine.channel.is_offer_met)
-    return stream.append(partial(engine.run, *arguments), work, True)
+    return stream.append(_for_later(engine, arguments), work, True)
 
 
 def _run_blocking(stream: Stream, engine: Engine, *arguments: Any) -> Any:

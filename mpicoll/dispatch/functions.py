@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import dtypes, reductions
-from ..arrays import Operand
+from ..arrays import Operand, as_bytes
 from ..collectives import ALLTOALLV, BARRIER, SCATTERV, Shape
 from ..kernels.reference import numerics
 from . import numbers, requests
@@ -35,7 +35,7 @@ def _pickled(value: Any) -> np.ndarray:
 
 def _bare(dtype: dtypes.DType, shape: Shape) -> _Codec:
     """For arrays that all ranks know the shape of, at a tenth of what a pickle costs."""
-    return _Codec(lambda x: x.ravel().view(_BYTE), lambda data: np.ndarray(shape, dtype, data))
+    return _Codec(lambda x: as_bytes(x.ravel()), lambda data: np.ndarray(shape, dtype, data))
 
 
 _PICKLES = _Codec(_pickled, pickle.loads)
