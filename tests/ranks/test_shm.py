@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mpicoll.conformance.inputs import values
 from mpicoll.kernels.native import regions
-from mpicoll.kernels.native.records import METHODS, PULLED, STAGED, STREAMED
+from mpicoll.kernels.native.records import METHODS, PULLED, STAGED, STREAMED, TRAFFIC, Pathway
 from tests.ranks.checks import (
     REDUCING,
     REPEATS,
@@ -65,6 +66,34 @@ def python_calls(action):
 
 def mappings():
     return Path("/proc/self/maps").read_text().count("memfd:mpicoll")
+
+
+@pytest.mark.parametrize("call", WITH_ARRAYS)
+@pytest.mark.parametrize("streams", [0, 1, None])
+def test_data_arrives_through_the_cache_and_past_it(shm, call, streams):
+    host = shm._engine.channel._segment.host
+    ways = (Pathway * (len(TRAFFIC) * shm.size)).from_address(host.pathways)
+    for way in ways if streams is not None else ():  # Otherwise the first copies are trials.
+        way.streams, way.countdown = streams, 1 << 40
+    host.can_pull = 0
+    for length in (4099, 70_001):
+        check(shm, call, dtype="uint8", shape=(length,), out="given", root=1)
+        x = values((length + 1,), "u1", shm.rank)[1:]
+        got = shm.sendrecv(x, (shm.rank + 1) % shm.size, before := (shm.rank - 1) % shm.size)
+        assert_same(got, values((length + 1,), "u1", before)[1:])
+    assert any(way.countdown % (1 << 40) or way.doubts for way in ways)
+
+
+@pytest.mark.parametrize("lead", [0, 1, 16, 31, 32])
+def test_arrays_that_lie_alike_in_their_pages(shm, lead):
+    length, room = 5003, np.zeros((1 + shm.size) * 8192, "u1")
+    x, start = room[:length], 8192 + (lead - shm.rank * length) % 4096
+    x[:] = values((length,), "u1", shm.rank)
+    shm.allgather(x, out=room[start : start + shm.size * length])
+    wanted = [x, np.zeros(start - length, "u1")]
+    wanted += [values((length,), "u1", rank) for rank in range(shm.size)]
+    assert_same(room[: start + shm.size * length], np.concatenate(wanted))
+    assert not room[start + shm.size * length :].any()
 
 
 @pytest.mark.parametrize("call", WITH_ARRAYS)

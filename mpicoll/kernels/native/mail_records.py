@@ -126,6 +126,8 @@ class MessageKit(ctypes.Structure):
 class PipeState(ctypes.Structure):
     """This rank's ends of the two pipes that it shares with a peer. Positions only ever grow."""
 
+    local: int
+    """The peer's number on this host."""
     area: int
     bell: int
     outgoing: int

@@ -30,6 +30,8 @@ STAGED, STREAMED, PULLED = range(3)
 """How a large call runs: through the lanes, the same with stores that bypass the cache, or by
 reading the peers' own memory."""
 METHODS = PULLED + 1
+BOTH_WAYS, ONE_WAY, PIPED = TRAFFIC = range(3)
+"""The kinds of traffic with a peer, which leave the shared lines in different caches."""
 
 R = TypeVar("R", bound=ctypes.Structure)
 
@@ -52,6 +54,8 @@ class Host(ctypes.Structure):
     size: int
     step: int
     """The number of the next meeting."""
+    turn: int
+    """How often the ranks have swapped their lanes."""
     offered: int
     """Unless 0, the signature with which this rank has raised its flag for that ahead of time."""
     closed: int
@@ -91,6 +95,8 @@ class Host(ctypes.Structure):
     """Room for one address for each rank."""
     stack: int
     tiles: int
+    pathways: int
+    """A `Pathway` for each kind of traffic and each rank."""
     own_announcement: int
     announced_via: int
     pids: int
@@ -109,6 +115,16 @@ class Host(ctypes.Structure):
     """A callable that raises, because a call no longer is what the rank has offered."""
     fail: int
     """A callable that breaks the ring for the exception that it is given."""
+
+
+@_record
+class Pathway(ctypes.Structure):
+    """How `compiled.publishing` copies for one reader."""
+
+    streams: int
+    doubts: int
+    """Whether the last trial spoke for the other way."""
+    countdown: int
 
 
 @_record

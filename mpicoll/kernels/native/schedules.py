@@ -44,6 +44,7 @@ class Plan(ctypes.Structure):
     out_stride: int
     root: int
     via: int
+    traffic: int
     chunk: int
     to_root: int
     whole: int

@@ -16,7 +16,7 @@ from ...transport.waiting import Wait
 from . import geometry as layout
 from . import library, mapping, regions
 from .geometry import MOST_RANKS, lay_out
-from .records import LINE, TILE_BYTES, WORD, Frame, Host, words_of
+from .records import LINE, TILE_BYTES, TRAFFIC, WORD, Frame, Host, Pathway, words_of
 from .schedules import Announcement
 
 _SPINS = 256
@@ -99,9 +99,11 @@ class Segment:
         host.radix, host.child_count = tree.radix, len(children)
         host.parent = (tree.radix and tree.parent(group.rank)) or 0
         pids = [ring.family.processes[ring.members[rank].rank].pid for rank in group.ranks]
-        tables = array("q", [*pids, *children])
+        pathways = [0] * (len(TRAFFIC) * group.size * len(Pathway._fields_))
+        tables = array("q", [*pids, *children, *pathways])
         host.pids = tables.buffer_info()[0]
         host.children = host.pids + len(pids) * WORD
+        host.pathways = host.children + len(children) * WORD
         depth = group.size.bit_length() + 1
         tile_bytes = depth * 2 * TILE_BYTES
         words = group.size + depth + len(Announcement._fields_)

@@ -14,11 +14,13 @@ from ..native.backend import LARGE_BYTES, parts_of
 from ..native.geometry import lay_out
 from ..native.records import (
     BOARD,
+    BOTH_WAYS,
     HEADER,
     HEADER_PAYLOAD,
     LANE,
     LINE,
     METHODS,
+    ONE_WAY,
     PULLED,
     STAGED,
     STREAMED,
@@ -113,6 +115,10 @@ class SegmentPlanner:
             plan.via, capacity = BOARD, geometry.board_bytes
         else:
             plan.via, capacity = LANE, geometry.lane_bytes
+        is_mutual = plan.algorithm == IN_SLICES or not (
+            collective.rooted or collective.prefix is not None
+        )
+        plan.traffic = BOTH_WAYS if is_mutual else ONE_WAY
         if plan.block > 2 * _LONG_CHUNK_BYTES:
             usual = _LONG_CHUNK_BYTES
         elif collective.joins or (collective.rooted and plan.block <= _CHUNK_BYTES):

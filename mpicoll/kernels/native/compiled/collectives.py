@@ -1,6 +1,6 @@
 """Running a collective's plan, by the method that suits its size and arrays."""
 
-from ..records import PULLED, STAGED, STREAMED, Frame, Host
+from ..records import LANE, PULLED, STAGED, STREAMED, Frame, Host
 from ..schedules import (
     IN_ONE_STEP,
     IN_SLICES,
@@ -79,6 +79,7 @@ def _large(host: Host, frame: Frame, plan: Plan) -> int:
     outcome = meet(host, frame, plan.signature)
     if outcome != AGREED:
         return outcome
+    host.turn += host.announced_via == LANE
     overwritten = any_overwritten(host)
     if all_mapped(host, plan, False):
         if plan.whole and all_mapped(host, plan, True):

@@ -21,6 +21,9 @@ _EVERY_SLEEPER = 2**31 - 1
 _AHEAD_BYTES = 4096
 """The processor's own prefetching is too short for lines in the cache of a distant core."""
 _READ_DATA_AND_KEEP = 0, 3, 1
+_PAGE, _SLOW_LEADS = 4096, 31
+"""On Zen 3, glibc's memcpy is 16 times slower if the target lies up to so many bytes further into
+its page than the source. Two arrays that are allocated in a row often do."""
 
 Builder: TypeAlias = Any
 """An llvmlite.ir.IRBuilder."""
@@ -170,14 +173,7 @@ def _copy(b: Builder, target: Any, source: Any, nbytes: Any) -> None:
     _call(b, "llvm.memcpy.p0.p0.i64", *ends, nbytes, I1(0))
 
 
-@primitive
-def copy(b: Builder, target: Any, source: Any, nbytes: Any) -> None:
-    _copy(b, target, source, nbytes)
-
-
-@primitive
-def stream(b: Builder, target: Any, source: Any, nbytes: Any) -> None:
-    """`copy`, with stores that bypass the cache and so need not read the target first."""
+def _copy_lines(b: Builder, target: Any, source: Any, nbytes: Any, bypasses: bool) -> None:
     head = b.and_(b.neg(target), I64(LINE - 1))
     head = b.select(b.icmp_signed("<", head, nbytes), head, nbytes)
     tail = b.add(head, b.and_(b.sub(nbytes, head), I64(-LINE)))
@@ -185,8 +181,27 @@ def stream(b: Builder, target: Any, source: Any, nbytes: Any) -> None:
     with counting(b, head, tail, LINE) as offset:
         line = b.load(pointer(b, b.add(source, offset), _CACHE_LINE), align=1)
         stored = b.store(line, pointer(b, b.add(target, offset), _CACHE_LINE), align=LINE)
-        stored.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+        if bypasses:
+            stored.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
     _copy(b, b.add(target, tail), b.add(source, tail), b.sub(nbytes, tail))
+
+
+@primitive
+def copy(b: Builder, target: Any, source: Any, nbytes: Any) -> None:
+    lead = b.and_(b.sub(b.sub(target, source), I64(1)), I64(_PAGE - 1))
+    is_long = b.icmp_signed(">", nbytes, I64(_PAGE // 2))
+    trails = b.and_(is_long, b.icmp_signed("<", lead, I64(_SLOW_LEADS)))
+    with b.if_else(trails, likely=False) as (by_lines, by_libc):
+        with by_lines:
+            _copy_lines(b, target, source, nbytes, False)
+        with by_libc:
+            _copy(b, target, source, nbytes)
+
+
+@primitive
+def stream(b: Builder, target: Any, source: Any, nbytes: Any) -> None:
+    """`copy`, with stores that bypass the cache and so need not read the target first."""
+    _copy_lines(b, target, source, nbytes, True)
 
 
 @primitive

@@ -16,7 +16,7 @@ from ..mail_records import (
     PipeCell,
     PipeState,
 )
-from ..records import HEADER_BYTES, LINE, WORD
+from ..records import HEADER_BYTES, LINE, PIPED, WORD
 from .doorbell import wake_at
 from .language import address_of, compiled, view_as
 from .machine import (
@@ -31,6 +31,7 @@ from .machine import (
     store_release,
     stream,
 )
+from .publishing import publish
 from .python_api import as_host
 from .waiting import KEEP_GIL_BYTES, as_frame, hold_gil, new_frame, release_gil
 
@@ -48,6 +49,7 @@ _as_state, _as_cell = view_as(PipeState), view_as(PipeCell)
 def open_pipes(box: NativeBox, local: int) -> int:
     """The address of the `PipeState` for a rank of this host."""
     state, me = _as_state(box.pipe_states + local * _STATE_BYTES), as_host(box.host).rank
+    state.local = local
     state.area, state.bell = load(box.areas, 2 * local), load(box.areas, 2 * local + 1)
     state.outgoing = state.area + box.pipes_at + (me - (me > local)) * box.pipe_stride
     own = load(box.areas, 2 * me)
@@ -157,7 +159,7 @@ def _push_fragment(box: NativeBox, peer: NativePeer, send: NativeTransfer) -> No
         state.spare_until = state.cell + 1
     else:
         target = _payload(box, state.outgoing, state.cell, state.cursor, nbytes)
-    copy(target, send.address + send.offset, nbytes)
+    publish(as_host(box.host), PIPED, state.local, target, send.address + send.offset, nbytes)
     if peer.is_copying and send.offset + nbytes == send.nbytes:
         # Another thread may have given the send up, and its owner may have changed the array.
         fence()

@@ -10,7 +10,8 @@ from ..schedules import Plan
 from .doorbell import wake, wake_all
 from .folding import deliver
 from .language import compiled
-from .machine import copy, load, store_release
+from .machine import load, store_release
+from .publishing import publish
 from .steps import PART_BYTES, as_part, neighbour
 from .waiting import await_count
 
@@ -42,7 +43,7 @@ def through_slots(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
                 emptied = passed - host.slots // 2
                 if not _await_readers(host, frame, emptied):
                     return RAISED
-            copy(slot, frame.x + start, nbytes)
+            publish(host, plan.traffic, root, slot, frame.x + start, nbytes)
             store_release(own, passed + 1)
             wake_all(host)
             if as_part(plan.parts + root * PART_BYTES).receive_bytes:

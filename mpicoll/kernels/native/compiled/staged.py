@@ -9,6 +9,7 @@ from .folding import deliver, fold, fold_subtree
 from .interleaved import copy_part
 from .language import compiled
 from .machine import copy, store
+from .publishing import publish
 from .steps import (
     AGREED,
     PART_BYTES,
@@ -30,10 +31,12 @@ def offer(host: Host, frame: Frame, plan: Plan, start: int) -> None:
         part = as_part(plan.parts + peer * PART_BYTES)
         nbytes = min(part.send_bytes - start, plan.chunk)
         if nbytes > 0:
+            target = outbox(host, plan.via, peer)
             if plan.x_pieces:
-                copy_part(frame, plan, part, outbox(host, plan.via, peer), 0, start, nbytes)
+                copy_part(frame, plan, part, target, 0, start, nbytes)
             else:
-                copy(outbox(host, plan.via, peer), frame.x + part.send_start + start, nbytes)
+                reader, source = peer if plan.via == LANE else host.rank, frame.x + part.send_start
+                publish(host, plan.traffic, reader, target, source + start, nbytes)
             if plan.via != LANE:
                 return
 
@@ -76,6 +79,7 @@ def in_one_step(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
         outcome = await_flags(host, frame, plan.signature)
         if outcome != AGREED:
             return outcome
+        host.turn += plan.via == LANE
         if plan.pair == 0:
             for distance in range(1 if plan.large else 0, host.size):
                 _collect(host, frame, plan, neighbour(host, distance), start, streamed)
@@ -102,7 +106,8 @@ def _offer_slices(host: Host, frame: Frame, plan: Plan, start: int) -> None:
         peer = neighbour(host, distance)
         at = start + peer * width
         if at < stop:
-            copy(outbox(host, LANE, peer), frame.x + at, min(stop - at, width))
+            target = outbox(host, LANE, peer)
+            publish(host, plan.traffic, peer, target, frame.x + at, min(stop - at, width))
 
 
 @compiled
@@ -131,6 +136,7 @@ def in_slices(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
             outcome = meet(host, frame, plan.signature)
             if outcome != AGREED:
                 return outcome
+            host.turn += 1
         at = start + host.rank * width
         if at < stop:
             _share_slice(host, frame, plan, at, min(stop - at, width), streamed)
@@ -141,6 +147,7 @@ def in_slices(host: Host, frame: Frame, plan: Plan, streamed: bool) -> int:
         outcome = meet(host, frame, plan.signature)
         if outcome != AGREED:
             return outcome
+        host.turn += is_offered or plan.via == LANE
         if plan.to_root == 0 or host.rank == plan.root:
             for distance in range(1, host.size):
                 peer = neighbour(host, distance)

@@ -1,8 +1,8 @@
 """The ranks advance in steps: each writes, raises its flag, waits for all flags, and reads.
 
 A rank cannot be two steps ahead of another, so headers and boards come in alternating pairs. Two
-ranks share two lanes, and swap them at each step: a rank writes into the one that it has just
-read, which is already in its cache.
+ranks share two lanes, and swap them in each agreed step that uses them: a rank writes into the one
+that it last read, which is already in its cache.
 """
 
 import ctypes
@@ -40,25 +40,25 @@ def header(host: Host, rank: int, step: int) -> int:
 
 
 @compiled
-def _place(host: Host, via: int, sender: int, receiver: int, step: int) -> int:
+def _place(host: Host, via: int, sender: int, receiver: int, ago: int) -> int:
     if via == HEADER:
-        return header(host, sender, step) + NOTE_BYTES
+        return header(host, sender, host.step - ago) + NOTE_BYTES
     if via == BOARD:
-        return host.boards + sender * host.rank_bytes + (step & 1) * host.board_bytes
-    owner, other = (sender, receiver) if step & 1 else (receiver, sender)
+        return host.boards + sender * host.rank_bytes + ((host.step - ago) & 1) * host.board_bytes
+    owner, other = (sender, receiver) if (host.turn - ago) & 1 else (receiver, sender)
     return host.lanes + owner * host.rank_bytes + (other - (other > owner)) * host.lane_stride
 
 
 @compiled
 def outbox(host: Host, via: int, peer: int) -> int:
     """Where to write for `peer` before the next meeting."""
-    return _place(host, via, host.rank, peer, host.step)
+    return _place(host, via, host.rank, peer, 0)
 
 
 @compiled
 def inbox(host: Host, via: int, peer: int) -> int:
     """Where `peer` wrote for this rank before the last meeting. Valid until the next."""
-    return _place(host, via, peer, host.rank, host.step - 1)
+    return _place(host, via, peer, host.rank, 1)
 
 
 @compiled
