@@ -6,7 +6,8 @@ The ring's thread could not run meanwhile, so beside one the nonblocking collect
 import ctypes
 import os
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from importlib import metadata
 from types import ModuleType
 
@@ -15,12 +16,28 @@ LOADED = "an extension that calls MPI is loaded, and may keep the GIL while it w
 
 def any_loaded() -> bool:
     """On this rank, which the others need not be like."""
+    return _any_among(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _any_among(module_count: int) -> bool:
     files = (
         vars(module).get("__file__")
         for name, module in tuple(sys.modules.items())
         if type(module) is ModuleType and not name.startswith("mpi4py.")
     )
-    return any(_links_mpi(file) for file in files if type(file) is str and file.endswith(".so"))
+    compiled = (file for file in files if type(file) is str and file.endswith(".so"))
+    return "numba_mpi" in sys.modules or any(map(_links_mpi, compiled))
+
+
+class ImportWatch:
+    """For `sys.meta_path`. It finds nothing, but hears of each new import."""
+
+    def __init__(self, on_import: Callable[[], None]) -> None:
+        self._on_import = on_import
+
+    def find_spec(self, *arguments: object, **options: object) -> None:
+        self._on_import()
 
 
 @cache

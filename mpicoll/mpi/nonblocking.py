@@ -6,6 +6,7 @@ more than it can take. Generalised requests would not do: MPICH's Waitall aborts
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,8 +18,8 @@ from ..dispatch.work import Work
 from . import extensions
 from .arrays import RING_OPERATORS
 from .calls import NONBLOCKING, Method
-from .route import INVALID, Route, beginners
-from .starter import Starter
+from .route import INVALID, Route, beginners, routes
+from .starter import IS_UNSAFE, Starter
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
 _ONE_CALL = {"Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Reduce"}
@@ -66,10 +67,9 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
     reason = None if begun else _seen_by_all(route, method, arguments)
     if reason or ((call := route.prepare(method, arguments)) is INVALID and not begun):
         return route.leave(NONBLOCKING[method.name], arguments, reason or INVALID, route.mpi)
-    if not route.has_had_nonblocking:
-        route.starter, route.has_had_nonblocking = Starter(route), True
-        route.review()
-    if route.is_beside_extension and (route.starter is None or route.starter.is_idle):
+    if route.spare is None:
+        route.starter = Starter(route)
+    if begun is None and (route.posts_at_once or _begins_to_post(route, method, arguments)):
         return route.leave(NONBLOCKING[method.name], arguments, extensions.LOADED, route.spare)
     if route.begin is None:
         allow_begin(route)
@@ -118,17 +118,42 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
     return request
 
 
+def _begins_to_post(route: Route, method: Method, arguments: tuple[Any, ...]) -> bool:
+    """Whether from now on MPI gets the calls at once. Those that are queued must go first."""
+    if route.starter is not None:
+        if not route.starter.is_idle or route.starter.error is not None:
+            return False
+        if route.ring is not None:
+            route.join_starter()
+    if route.ring is not None:
+        if not (route.is_beside_extension or extensions.any_loaded()):
+            return False
+        if not route.ring._stream.is_idle:
+            return False
+        if not route.is_beside_extension:
+            route.stand_aside(method, arguments)
+    route.posts_at_once = route.is_beside_extension
+    return route.posts_at_once
+
+
 def allow_begin(route: Route) -> None:
-    """Dismiss the starter if it has left all to the ring, and let small calls skip `start`."""
-    if route.starter is not None and not (route.starter.is_idle and route.starter.error is None):
-        return
-    if route.ring is not None and not route.is_beside_extension:
-        receive, nobody = _myself()[0].Irecv, MPI.PROC_NULL
-        route.begin = route.ring._beginner(lambda _: receive(None, nobody))
-        if route.starter is not None:
-            route.starter.join()
-        route.starter = None
-        route.review()
+    """Let small calls skip `start`, until an import that may be an extension's."""
+    if route.starter is None and route.ring is not None and not route.is_beside_extension:
+        _watch_imports()
+        if not extensions.any_loaded():
+            receive, nobody = _myself()[0].Irecv, MPI.PROC_NULL
+            route.begin = route.ring._beginner(lambda _: receive(None, nobody))
+            route.review()
+
+
+@functools.cache
+def _watch_imports() -> None:
+    def on_import() -> None:
+        for route in tuple(routes.values()):
+            if route.begin is not None:
+                route.forget_begin()
+
+    sys.meta_path.insert(0, extensions.ImportWatch(on_import))
 
 
 def completing(complete: Callable[..., Any], waits_for_all: bool) -> Any:
@@ -173,6 +198,8 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
         return route.refusal
     if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
         return "MPI was started below THREAD_MULTIPLE"
+    if IS_UNSAFE and route.ring is None:
+        return "on Open MPI a communicator gets its ring only in a blocking collective"
     if reason := extensions.installed():
         return reason
     if method.op_at and getattr(arguments[method.op_at], "handle", None) not in RING_OPERATORS:

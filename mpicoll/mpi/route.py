@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from ..communicator import Communicator
@@ -16,7 +17,7 @@ from ..errors import MismatchError, PeerError
 from ..settings import UNSET
 from ..world import init
 from .arrays import Prepared
-from .buffers import NO_DTYPE, Unsupported, is_derived
+from .buffers import NO_DTYPE, OPAQUE, Unsupported, is_derived
 from .calls import NONBLOCKING, ON_ARRAYS, ON_OBJECTS, Method
 from .extensions import LOADED
 from .settlement import describe, settle
@@ -26,8 +27,10 @@ DISAGREEMENTS = (MismatchError, PeerError, ValueError, TypeError)
 """What a failed agreement raises, on one rank or another."""
 INVALID = "the arguments are not valid"
 _ENDING = "the program is ending"
+_BESIDE_EXTENSION = np.zeros(3, OPAQUE)
+"""Like no ballot, and no data of the program's."""
 _MOST_RINGS = 128
-"""Each ring takes one of MPI's communicators, of which MPICH has 2048 for the whole program."""
+"""Each ring takes two of MPI's communicators, of which MPICH has 2048 for the whole program."""
 
 
 class _Beginners(dict[int, Callable[..., Any]]):
@@ -61,10 +64,11 @@ class Route:
         self.size: int = 0 if refusal else mpi.size
         self.ring: Communicator | None = None
         self.starter: Any = None
-        """Runs the nonblocking calls until it is settled where they go."""
-        self.has_had_nonblocking = False
+        """Runs the nonblocking calls while it makes the ring."""
         self.is_beside_extension = False
         """Whether MPI keeps the nonblocking calls; see `extensions`."""
+        self.posts_at_once = False
+        """Whether it also gets them on the caller's thread, as none is queued ahead."""
         self.spare: Any = None
         """A duplicate, on which a background thread calls MPI."""
         self.begin: Callable[..., Any] | None = None
@@ -75,7 +79,7 @@ class Route:
     def run(self, method: Method, arguments: tuple[Any, ...]) -> Any:
         """Run a blocking collective."""
         if self.starter is not None:
-            self._join_starter()
+            self.join_starter()
         if self.refusal:
             return self.leave(method, arguments, self.refusal, self.mpi)
         if (call := self.prepare(method, arguments)) is INVALID:
@@ -90,7 +94,7 @@ class Route:
         """The ring for a lower-case call and the lock to hold, or None if MPI is to run it."""
         with (lock := nullcontext() if self.refusal else _lock_of(self.mpi, name)):
             if self.starter is not None:
-                self._join_starter()
+                self.join_starter()
             if self.ring is None and not self.refusal:
                 self.open(self.mpi)
                 self.review()
@@ -99,7 +103,7 @@ class Route:
         turns[name][self.mpi.handle] = self.ring, lock
         return self.ring, lock
 
-    def _join_starter(self) -> None:
+    def join_starter(self) -> None:
         self.starter.join()
         self.starter = None
         self.review()
@@ -120,8 +124,7 @@ class Route:
     ) -> Any:
         """Run what `prepare` gave on the ring if all ranks can, or else on MPI."""
         if background and self.is_beside_extension:
-            # Other ranks may have begun it themselves.
-            return self.leave(NONBLOCKING[method.name], arguments, LOADED, self.spare).Wait()
+            return self._leave_later(method, arguments, LOADED)
         if (ring := self.ring) is None:
             reason = self.refusal
         else:
@@ -136,7 +139,9 @@ class Route:
                 reason = self._settle(poll, method, arguments, call, error)
             if reason is None:
                 return rest() if type(rest) is partial else None
-        return self.leave(method, arguments, reason, self.spare if background else self.mpi)
+        if background:
+            return self._leave_later(method, arguments, reason)
+        return self.leave(method, arguments, reason, self.mpi)
 
     def recover(self, method: Method, arguments: tuple[Any, ...], error: Exception) -> Any:
         """Go on with a call that was given to the ring unchecked, and ended in `error`."""
@@ -152,7 +157,35 @@ class Route:
             begun.wait()
         except DISAGREEMENTS as error:
             reason = self._settle(self._background, method, arguments, call, error)
-            self.leave(method, arguments, reason, self.spare)
+            self._leave_later(method, arguments, reason)
+
+    def stand_aside(self, method: Method, arguments: tuple[Any, ...]) -> None:
+        """Give MPI the nonblocking calls from this one on. Ranks with no extension will follow."""
+        ring: Any = self.ring
+
+        def tell_others() -> None:
+            try:
+                ring.allgather(_BESIDE_EXTENSION)
+            except DISAGREEMENTS as error:
+                self._settle(self._background, method, arguments, LOADED, error)
+
+        self._keep_off_ring()
+        ring._stream.submit(tell_others, None, True)
+
+    def forget_begin(self) -> None:
+        self.begin = None
+        self._review_background()
+
+    def _keep_off_ring(self) -> None:
+        self.is_beside_extension = True
+        self.forget_begin()
+
+    def _leave_later(self, method: Method, arguments: tuple[Any, ...], reason: Any) -> Any:
+        if reason != LOADED:
+            return self.leave(method, arguments, reason, self.spare)
+        self._keep_off_ring()
+        # Other ranks may have posted it themselves.
+        return self.leave(NONBLOCKING[method.name], arguments, LOADED, self.spare).Wait()
 
     def leave(self, method: Method, arguments: tuple[Any, ...], reason: Any, mpi: Any) -> Any:
         """Have MPI run the call. `reason` is for the profile, which wraps this."""
@@ -164,7 +197,7 @@ class Route:
         _watch_finalize()
         others = sum(route.ring is not None for route in tuple(routes.values()))
         if ring.allreduce(others, "max") < _MOST_RINGS:
-            self.ring = ring
+            self.ring, self.spare = ring, self.spare or ring.to_mpi4py()
         else:
             ring.close()
             self.refusal = f"{_MOST_RINGS} other communicators have rings"

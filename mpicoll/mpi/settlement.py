@@ -7,6 +7,7 @@ from ..errors import MismatchError, name_ranks
 from .arrays import OPERATOR_NAMES, Counts, Prepared
 from .buffers import BYTE
 from .calls import Method
+from .extensions import LOADED
 
 DIFFERENT_TYPES = "the ranks describe the data with different datatypes"
 _MOST_VARIANTS_SHOWN = 8
@@ -56,7 +57,8 @@ def has_type(method: Method, call: Prepared) -> bool:
 def settle(ring: Communicator, mine: Description) -> str:
     """Why MPI is to run the call. Raises MismatchError if MPI does not allow it. Collective."""
     everyone = ring.allgather_object(mine)
-    reason = next((each.reason for each in everyone if each.reason), None)
+    reasons = [each.reason for each in everyone if each.reason]
+    reason = LOADED if LOADED in reasons else next(iter(reasons), None)
     types = {each.dtype for each in everyone if each.has_type}
     fits = len({each[:3] for each in everyone}) == 1 and len(types) <= 1
     fits = fits and all(_receives(ring.rank, mine, *pair) for pair in enumerate(everyone))

@@ -1,4 +1,4 @@
-"""What the ranks settle in the background of a communicator's first nonblocking collective."""
+"""Making a communicator's ring in the background, if its first collective is nonblocking."""
 
 import threading
 from collections import deque
@@ -14,6 +14,9 @@ from .calls import ON_ARRAYS
 from .route import Route
 
 _PATIENCE = 1.0
+IS_UNSAFE = MPI.get_vendor()[0] == "Open MPI"
+"""Its Idup goes on making collectives on the communicator, which then meet the program's. Nor
+would Create_group do, whose messages it lets the program's own receives take."""
 
 
 class Starter:
@@ -23,9 +26,7 @@ class Starter:
         self._route = route
         self.error: Exception | None = None
         self._has_extension = extensions.any_loaded()
-        if route.ring is None:
-            # Not Create_group, whose messages Open MPI lets the program's own receives take.
-            route.spare, self._duplicating = route.mpi.Idup()
+        route.spare, self._duplicating = route.mpi.Idup()
         self._lock = threading.Lock()
         self._jobs: deque[tuple[Callable[[], None], Callable[[], None]]] = deque()
         self._threads: list[threading.Thread] = []
@@ -70,12 +71,9 @@ class Starter:
     def _settle(self) -> None:
         route, backoff = self._route, Backoff()
         try:
-            if route.ring is None:
-                while not self._duplicating.Test():
-                    backoff.idle("the first collective of a communicator")
-                route.open(route.spare)
-            else:
-                route.spare = route.ring.to_mpi4py()
+            while not self._duplicating.Test():
+                backoff.idle("the first collective of a communicator")
+            route.open(route.spare)
             route.is_beside_extension = _anyone(route.spare, self._has_extension)
         except Exception as error:
             self.error = error

@@ -227,7 +227,8 @@ EXTENSION = """
 """
 
 
-def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path):
+@pytest.fixture
+def solver(tmp_path):
     prefix, source = Path(sys.prefix), write(tmp_path / "solver.cpp", EXTENSION)
     if not (prefix / "include" / "mpi.h").exists():
         pytest.skip("the environment has no header for its MPI library")
@@ -236,6 +237,38 @@ def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path):
     flags = "-shared", "-fPIC", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX", *folders
     built = jobs.run(["c++", *flags, source, found[0], "-o", tmp_path / "solver.so"])
     assert built.returncode == 0, built.stderr
+
+
+@pytest.mark.parametrize("holders", [[0, 1, 2], [1]])
+def test_an_extension_that_is_imported_late_holds_up_no_collective(
+    run_ranks, tmp_path, solver, holders
+):
+    script = f"""
+        import numpy as np
+        from mpi4py import MPI
+        comm, own, holders = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup(), {holders}
+        comm.Barrier()
+        for step in range(8):
+            if step == 4 and comm.rank in holders:
+                import solver
+            if step >= 4 and comm.rank == 0:  # It comes only once rank 1 has made its calls.
+                own.recv(source=1)
+            xs = [np.arange(n) + comm.rank + step for n in (3.0, 50_000.0)]
+            requests = [comm.Iallreduce(MPI.IN_PLACE, x) for x in xs]
+            if step >= 4 and comm.rank == 1:
+                own.send(None, 0)
+            else:
+                MPI.Request.Waitall(requests)
+            solver.meet(own.py2f()) if step >= 4 and len(holders) == 3 else own.Barrier()
+            MPI.Request.Waitall(requests)
+            assert all((x == 3 * (np.arange(len(x)) + step + 1)).all() for x in xs)
+        assert comm.allreduce(comm.rank) == 3
+    """
+    job = run_ranks(3, *RUN, write(tmp_path / "a.py", script))
+    assert job.returncode == 0, job.stderr
+
+
+def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path, solver):
     script = """
         import numpy as np
         from mpi4py import MPI

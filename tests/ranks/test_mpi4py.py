@@ -31,6 +31,7 @@ def plain(MPI):
 @pytest.fixture(scope="module")
 def wrapped(plain):
     comm = mpicoll.mpi.wrap(plain).Dup()
+    comm.Barrier()
     yield comm
     comm.Free()
 
@@ -249,7 +250,9 @@ def test_object_calls_use_mpi4pys_pickler(MPI, wrapped):
 def test_nonblocking_calls_wait_for_no_rank_and_mix_with_mpis_requests(MPI, plain, left):
     comm = mpicoll.mpi.wrap(plain).Dup()
     rank, size = comm.rank, comm.size
-    for _ in range(2):  # The first also makes the ring.
+    if MPI.get_vendor()[0] == "Open MPI":
+        comm.Barrier()
+    for _ in range(2):  # Elsewhere the first also makes the ring.
         if rank == 1:
             comm.recv(source=0)
         sums, incoming = np.arange(3.0) + rank, np.zeros(1)
@@ -264,6 +267,22 @@ def test_nonblocking_calls_wait_for_no_rank_and_mix_with_mpis_requests(MPI, plai
         assert sums.tolist() == (np.arange(3.0) * size + sum(range(size))).tolist()
         assert (incoming[0], any(requests), left) == ((rank - 1) % size, False, [])
     comm.Free()
+
+
+def test_a_first_nonblocking_call_meets_none_that_stays_on_mpi(MPI, plain):
+    rank, size, delays = plain.rank, plain.size, np.random.default_rng(plain.rank)
+    for step in range(30):
+        grid = mpicoll.mpi.wrap(plain).Create_cart([size], [True])
+        total, sides = np.full(3, rank + step), np.zeros(2, int)
+        requests = [grid.Iallreduce(MPI.IN_PLACE, total)]
+        for _ in range(delays.choice([0, 3, 30])):
+            grid.Iprobe()
+        requests.append(grid.Ineighbor_allgather(own := np.array([rank + step]), sides))
+        grid.Split().Free()
+        MPI.Request.Waitall(requests)
+        assert total.tolist() == [sum(range(size)) + size * step] * 3
+        assert sides.tolist() == [(rank + side) % size + own[0] - rank for side in (-1, 1)]
+        grid.Free()
 
 
 def test_counts_and_datatypes_may_go_once_a_nonblocking_call_has_begun(MPI, wrapped):
@@ -377,6 +396,7 @@ def test_a_request_that_is_complete_at_once_is_still_active(MPI, wrapped):
 def test_a_begun_call_meets_a_mismatch_or_a_rank_that_needs_mpi(MPI, plain, left, late):
     comm = mpicoll.mpi.wrap(plain).Dup()
     x, odd = np.zeros(4), comm.rank == 1
+    comm.Barrier()
     for _ in range(4):
         comm.Ibcast(x).Wait()
     x[:] = comm.rank + 1
