@@ -18,6 +18,7 @@ from ..dispatch.objects import Objects
 from ..dispatch.stream import BegunWork, Stream
 from ..dispatch.work import FinishedWork, Work
 from ..kernels.channel import Early
+from ..transport.cores import miss
 
 
 class Base:
@@ -29,8 +30,8 @@ class Base:
         accelerate = engine.channel.accelerate
         self._run = accelerate(partial(_run_blocking, stream, engine), engine.cache, in_turn=False)
         """Runs the collective with these `Arguments`."""
-        self._run_bytes = self._run
-        """The same for another pickler's bytes, under a name that the profile can wrap."""
+        self._run_for_mpi = self._run
+        """The same for mpi4py's calls, under a name that the profile can wrap."""
         early = Early(partial(FinishedWork, stream), partial(_resume, stream, engine))
         self._queue = accelerate(partial(_queue, stream, engine), engine.cache, False, early)
         """`_run`, in the background."""
@@ -45,13 +46,13 @@ class Base:
         return Objects(self._ring.rank, self._ring.size, self._run, reject)
 
     def _beginner(self, finished: Callable[[Any], Any]) -> Callable[..., Any]:
-        """Like `_queue`, but it gives None for a call that compiled code cannot begin.
+        """Like `_queue`, but it gives MISS for a call that compiled code cannot begin.
 
         For one that ends at once, it gives `finished(result)`.
         """
         engine = self._engine
         early = Early(finished, partial(_resume, self._stream, engine))
-        return engine.channel.accelerate(lambda *_: None, engine.cache, False, early)
+        return engine.channel.accelerate(miss, engine.cache, False, early)
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any

@@ -17,8 +17,7 @@ def _make_methods() -> dict[str, Callable[..., Any]]:
     methods |= {name: getattr(objects, name) for name in ON_OBJECTS}
     for method in ON_ARRAYS.values():
         methods[method.nonblocking] = _forward(method, nonblocking.start)
-    methods |= {name: each for name, each in vars(shortcuts).items() if name in methods}
-    methods["barrier"] = shortcuts.barrier
+    methods |= shortcuts.make_shortcuts()
     methods |= {name: _closing(getattr(MPI.Comm, name)) for name in ("Free", "Disconnect")}
     for name, function in methods.items():
         function.__name__, function.__qualname__ = name, f"Comm.{name}"

@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from ..communicator import Communicator
 from ..dispatch.work import Work
+from ..transport.cores import MISS
 from . import extensions
 from .arrays import RING_OPERATORS
 from .calls import NONBLOCKING, Method
@@ -77,6 +78,7 @@ def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any =
         begun = call[0](_Beginning(method.name, route.mpi.handle))
         if type(begun) is MPI.Request:
             return begun
+        begun = None if begun is MISS else begun
 
     # MPI may yet get the call, after the program has changed its counts or freed its datatypes.
     datatypes: list[Any] = []

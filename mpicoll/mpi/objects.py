@@ -41,7 +41,7 @@ def bcast(self: Any, obj: Any, root: int = 0) -> Any:
     x = _frombuffer(_dumps(obj), BYTE) if is_root(ring, root) else _NO_BYTES
     try:
         with lock:
-            data = ring._run_bytes(BROADCAST_OBJECT, x, None, None, root, 0)
+            data = ring._run_for_mpi(BROADCAST_OBJECT, x, None, None, root, 0)
     except DISAGREEMENTS as error:
         return _recover(self, error, "bcast", obj, root)
     return _loads(data.data)
@@ -55,7 +55,7 @@ def gather(self: Any, sendobj: Any, root: int = 0) -> Any:
     x = _frombuffer(_dumps(sendobj), BYTE)
     try:
         with lock:
-            data, lengths = ring._run_bytes(
+            data, lengths = ring._run_for_mpi(
                 GATHER_OBJECT, x, None, None, root, 0, None, None, None, True
             )
     except DISAGREEMENTS as error:
@@ -69,7 +69,7 @@ def allgather(self: Any, sendobj: Any) -> Any:
     (ring, lock), x = turn, _frombuffer(_dumps(sendobj), BYTE)
     try:
         with lock:
-            data, lengths = ring._run_bytes(
+            data, lengths = ring._run_for_mpi(
                 ALLGATHER_OBJECT, x, None, None, None, 0, None, None, None, True
             )
     except DISAGREEMENTS as error:
@@ -84,7 +84,7 @@ def scatter(self: Any, sendobj: Any, root: int = 0) -> Any:
     x, counts = _dump_all(ring.size, sendobj) if is_root(ring, root) else (_NO_BYTES, None)
     try:
         with lock:
-            data = ring._run_bytes(SCATTER_OBJECT, x, None, None, root, 0, None, None, counts)
+            data = ring._run_for_mpi(SCATTER_OBJECT, x, None, None, root, 0, None, None, counts)
     except DISAGREEMENTS as error:
         return _recover(self, error, "scatter", sendobj, root)
     return _loads(data.data)
@@ -97,7 +97,7 @@ def alltoall(self: Any, sendobj: Any) -> Any:
     x, counts = _dump_all(ring.size, sendobj)
     try:
         with lock:
-            data, lengths = ring._run_bytes(
+            data, lengths = ring._run_for_mpi(
                 ALLTOALL_OBJECT, x, None, None, None, 0, 0, None, counts, True
             )
     except DISAGREEMENTS as error:
@@ -151,7 +151,7 @@ def _reduce(comm: Any, name: str, finish: Callable[..., Any], obj: Any, op: Any,
     x = _frombuffer(label + own if len(own) <= most else label, BYTE)
     try:
         with lock:
-            gathered, counts = ring._run_bytes(
+            gathered, counts = ring._run_for_mpi(
                 _OPERANDS, x, None, None, None, 0, None, None, None, True
             )
         data, pickles, start = gathered.tobytes(), [], 0

@@ -15,6 +15,7 @@ from ..communicator import Communicator
 from ..dispatch.work import Work
 from ..errors import MismatchError, PeerError
 from ..settings import UNSET
+from ..transport.cores import miss
 from ..world import init
 from .arrays import Prepared
 from .buffers import NO_DTYPE, OPAQUE, Unsupported, is_derived
@@ -33,20 +34,20 @@ _MOST_RINGS = 128
 """Each ring takes two of MPI's communicators, of which MPICH has 2048 for the whole program."""
 
 
-class _Beginners(dict[int, Callable[..., Any]]):
+class _Runners(dict[int, Callable[..., Any]]):
     """Unlike `get`, a subscript lets no other thread run between the look-up and the call."""
 
-    def __missing__(self, handle: int) -> Callable[..., None]:
-        return lambda *arguments: None
+    def __missing__(self, handle: int) -> Callable[..., Any]:
+        return miss
 
 
 routes: dict[int, "Route"] = {}
 """By MPI handle, since many objects of mpi4py's can stand for one communicator."""
-direct: dict[str, dict[int, Communicator]] = {name: {} for name in ON_ARRAYS}
-"""By name and MPI handle, the rings that take a call with no vote and no wait for a starter."""
+direct = {name: _Runners() for name in ON_ARRAYS}
+"""By name and MPI handle, what runs a call on a ring that needs no vote and has no starter."""
 turns: dict[str, dict[int, tuple[Communicator, Any]]] = {name: {} for name in ON_OBJECTS}
 """Likewise for the lower-case calls, what `Route.turn` has given."""
-beginners = {name: _Beginners() for name in ON_ARRAYS}
+beginners = {name: _Runners() for name in ON_ARRAYS}
 """Likewise for the nonblocking forms, each route's `begin`."""
 this_thread = threading.local()
 """Has `refusal` while the communicators that it uses are not the program's."""
@@ -210,7 +211,7 @@ class Route:
             table.pop(self.mpi.handle, None)
 
     def _review_blocking(self) -> None:
-        self._enter(direct, self.ring, self._blocking)
+        self._enter(direct, self.ring and self.ring._run_for_mpi, self._blocking)
 
     def _review_background(self) -> None:
         self._enter(beginners, self.begin, self._background)

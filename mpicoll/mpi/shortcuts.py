@@ -1,19 +1,21 @@
 """The commonest calls on whole NumPy arrays, which go to the ring with no check in Python.
 
-Every Python call costs a tenth of a small collective, hence the repetition. Whatever is wrong with
-the arrays, the ring refuses on all ranks with nothing written, and the route then goes on. A
-nonblocking call begins here only if compiled code takes it as it is.
+Whatever is wrong with the arrays, the ring refuses on all ranks with nothing written, and the route
+then goes on. A nonblocking call begins here only if compiled code takes it as it is. A Python call
+costs a fifth of a small collective, so each signature has a function that is written out.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 from numpy import ndarray
 
-from ..collectives import ALLGATHER, ALLREDUCE, ALLTOALL, BARRIER, BROADCAST, REDUCE
+from ..collectives import COLLECTIVES, Collective
+from ..transport.cores import MISS
 from .arrays import ARITHMETIC, check_counts
 from .buffers import DTYPES
-from .calls import ON_ARRAYS
+from .calls import ON_ARRAYS, Method
 from .nonblocking import start
 from .route import DISAGREEMENTS, beginners, direct, route_of, routes
 
@@ -21,221 +23,195 @@ IN_PLACE, SUM, Request = MPI.IN_PLACE, MPI.SUM, MPI.Request
 _DTYPES_BY_ID = {
     id(each): DTYPES.get(each.handle) for each in vars(MPI).values() if type(each) is MPI.Datatype
 }
+_RING_NAMES = {"Bcast": "broadcast", "Reduce_scatter_block": "reduce_scatter"}
 _mpi_barrier = ON_ARRAYS["Barrier"].on_mpi
+Shortcut = Callable[..., Any]
 
 
-def Barrier(self: Any) -> None:
-    if (ring := direct["Barrier"].get(self.handle)) is None:
-        _run(self, "Barrier")
-        if route_of(self).refusal:
-            return
-    else:
+class _Form(NamedTuple):
+    """A collective's blocking or nonblocking form."""
+
+    collective: Collective
+    runners: dict[int, Callable[..., Any]]
+    blocks: bool
+    go_on: Callable[..., Any]
+    """(comm, what the runner gave or raised, *arguments): all that is no shortcut."""
+
+
+def _form(name: str, blocks: bool) -> _Form:
+    method: Method = ON_ARRAYS[name]
+
+    def go_on(comm: Any, found: Any, *arguments: Any) -> Any:
+        route = routes.get(comm.handle) or route_of(comm)
+        if found is MISS:
+            return route.run(method, arguments) if blocks else start(route, method, arguments)
+        if blocks:
+            return route.recover(method, arguments, found)
+        if isinstance(found, Exception):
+            raise found
+        return start(route, method, arguments, found)
+
+    collective = COLLECTIVES[_RING_NAMES.get(name, name.lower())]
+    return _Form(collective, (direct if blocks else beginners)[name], blocks, go_on)
+
+
+def _broadcasting(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
+    def method(self: Any, buf: Any, root: int = 0) -> Any:
+        x = buf if type(buf) is ndarray and buf.ndim == 1 else _flat(buf)
+        if x is None or not x.flags.writeable:
+            return go_on(self, MISS, buf, root)
         try:
-            ring.barrier()
+            found = runners[self.handle](collective, x, x, None, root)
         except DISAGREEMENTS as error:
-            _recover(self, error, "Barrier")
-    # MPI's also takes in what was sent before it, and programs that test once after it need that.
-    _mpi_barrier(self)
+            return go_on(self, error, buf, root)
+        if blocks and found is not MISS:
+            return None
+        return found if type(found) is Request else go_on(self, found, buf, root)
+
+    return method
 
 
-def Bcast(self: Any, buf: Any, root: int = 0) -> None:
-    ring = direct["Bcast"].get(self.handle)
-    x = buf if type(buf) is ndarray and buf.ndim == 1 else _flat(buf)
-    if ring is None or x is None or not x.flags.writeable:
-        return _run(self, "Bcast", buf, root)
-    try:
-        ring.broadcast(x, root=root, out=x)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Bcast", buf, root)
+def _reducing(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
+    axis, is_exclusive = 0 if collective.splits else None, collective.prefix == 0
+
+    def method(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Any:
+        name = "sum" if op is SUM else ARITHMETIC.get(id(op))
+        out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+        is_plain = type(sendbuf) is ndarray and sendbuf.ndim == 1
+        x = sendbuf if is_plain else _flat(sendbuf, out if axis is None else None)
+        if name is None or x is None or out is None:
+            return go_on(self, MISS, sendbuf, recvbuf, op)
+        if is_exclusive and self.rank == 0:
+            out = None
+        try:
+            found = runners[self.handle](collective, x, out, name, None, axis)
+        except DISAGREEMENTS as error:
+            return go_on(self, error, sendbuf, recvbuf, op)
+        if blocks and found is not MISS:
+            return None
+        return found if type(found) is Request else go_on(self, found, sendbuf, recvbuf, op)
+
+    return method
 
 
-def Allreduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = (
-        direct["Allreduce"].get(self.handle),
-        "sum" if op is SUM else ARITHMETIC.get(id(op)),
-    )
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
-    if ring is None or name is None or x is None or out is None:
-        return _run(self, "Allreduce", sendbuf, recvbuf, op)
-    try:
-        ring.allreduce(x, name, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Allreduce", sendbuf, recvbuf, op)
+def _reducing_to_root(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
+    def method(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> Any:
+        name, is_root = "sum" if op is SUM else ARITHMETIC.get(id(op)), root == self.rank
+        out = _flat(recvbuf) if is_root else None
+        x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+        if name is None or x is None or (is_root and out is None):
+            return go_on(self, MISS, sendbuf, recvbuf, op, root)
+        try:
+            found = runners[self.handle](collective, x, out, name, root)
+        except DISAGREEMENTS as error:
+            return go_on(self, error, sendbuf, recvbuf, op, root)
+        if blocks and found is not MISS:
+            return None
+        return found if type(found) is Request else go_on(self, found, sendbuf, recvbuf, op, root)
+
+    return method
 
 
-def Reduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> None:
-    ring, name = direct["Reduce"].get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
-    if ring is None or name is None or x is None or (out is None and root == ring.rank):
-        return _run(self, "Reduce", sendbuf, recvbuf, op, root)
-    try:
-        ring.reduce(x, name, root=root, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Reduce", sendbuf, recvbuf, op, root)
+def _moving(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
+    concat_axis = 0 if collective.splits else None
+
+    def method(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
+        out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
+        is_plain = type(sendbuf) is ndarray and sendbuf.ndim == 1
+        x = sendbuf if is_plain else _flat(sendbuf, None if concat_axis is None else out)
+        if x is None or out is None:
+            return go_on(self, MISS, sendbuf, recvbuf)
+        try:
+            found = runners[self.handle](collective, x, out, None, None, 0, concat_axis)
+        except DISAGREEMENTS as error:
+            return go_on(self, error, sendbuf, recvbuf)
+        if blocks and found is not MISS:
+            return None
+        return found if type(found) is Request else go_on(self, found, sendbuf, recvbuf)
+
+    return method
 
 
-def Scan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = direct["Scan"].get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
-    if ring is None or name is None or x is None or out is None:
-        return _run(self, "Scan", sendbuf, recvbuf, op)
-    try:
-        ring.scan(x, name, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Scan", sendbuf, recvbuf, op)
+def _moving_by_root(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
+    gathers = collective.to_root
+
+    def method(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> Any:
+        is_root = root == self.rank
+        x = _flat(sendbuf) if is_root or gathers else None
+        out = _flat(recvbuf) if is_root or not gathers else None
+        if (x is None or out is None) if is_root else x is out:
+            return go_on(self, MISS, sendbuf, recvbuf, root)
+        try:
+            found = runners[self.handle](collective, x, out, None, root, 0)
+        except DISAGREEMENTS as error:
+            return go_on(self, error, sendbuf, recvbuf, root)
+        if blocks and found is not MISS:
+            return None
+        return found if type(found) is Request else go_on(self, found, sendbuf, recvbuf, root)
+
+    return method
 
 
-def Exscan(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = direct["Exscan"].get(self.handle), "sum" if op is SUM else ARITHMETIC.get(id(op))
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
-    if ring is None or name is None or x is None or out is None:
-        return _run(self, "Exscan", sendbuf, recvbuf, op)
-    try:
-        ring.exscan(x, name, out=out if ring.rank else None)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Exscan", sendbuf, recvbuf, op)
+def _moving_unevenly(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
+    concat_axis = 0 if collective.splits else None
+
+    def method(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
+        size = self.size
+        sent = (_flat(sendbuf), None) if concat_axis is None else _packed(sendbuf, size)
+        if sent is None or sent[0] is None or (room := _packed(recvbuf, size)) is None:
+            return go_on(self, MISS, sendbuf, recvbuf)
+        try:
+            found = runners[self.handle](
+                collective, sent[0], room[0], None, None, 0, concat_axis, None, sent[1], True
+            )
+        except DISAGREEMENTS as error:
+            return go_on(self, error, sendbuf, recvbuf)
+        if found is MISS:
+            return go_on(self, MISS, sendbuf, recvbuf)
+        if found[1] != room[1]:
+            check_counts(routes[self.handle].ring, room[1], found[1])
+        return None
+
+    return method
 
 
-def Reduce_scatter_block(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> None:
-    ring, name = (
-        direct["Reduce_scatter_block"].get(self.handle),
-        "sum" if op is SUM else ARITHMETIC.get(id(op)),
-    )
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
-    if ring is None or name is None or x is None or out is None:
-        return _run(self, "Reduce_scatter_block", sendbuf, recvbuf, op)
-    try:
-        ring.reduce_scatter(x, name, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Reduce_scatter_block", sendbuf, recvbuf, op)
+def _meeting(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
+    def begin(self: Any) -> Any:
+        found = runners[self.handle](collective)
+        return found if type(found) is Request else go_on(self, found)
+
+    def meet(self: Any) -> None:
+        try:
+            found = runners[self.handle](collective)
+        except DISAGREEMENTS as error:
+            found = go_on(self, error)
+        if found is MISS:
+            go_on(self, MISS)
+            if route_of(self).refusal:
+                return
+        # MPI's also takes in what was sent before it, which programs that then test once need.
+        _mpi_barrier(self)
+
+    return meet if blocks else begin
 
 
-def Allgather(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring = direct["Allgather"].get(self.handle)
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
-    if ring is None or x is None or out is None:
-        return _run(self, "Allgather", sendbuf, recvbuf)
-    try:
-        ring.allgather(x, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Allgather", sendbuf, recvbuf)
-
-
-def Gather(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-    ring = direct["Gather"].get(self.handle)
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf)
-    if ring is None or x is None or (out is None and root == ring.rank):
-        return _run(self, "Gather", sendbuf, recvbuf, root)
-    try:
-        ring.gather(x, root=root, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Gather", sendbuf, recvbuf, root)
-
-
-def Scatter(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> None:
-    ring = direct["Scatter"].get(self.handle)
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = None if ring is None or root != ring.rank else _flat(sendbuf)
-    if ring is None or out is None or (x is None and root == ring.rank):
-        return _run(self, "Scatter", sendbuf, recvbuf, root)
-    try:
-        ring.scatter(x, root=root, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Scatter", sendbuf, recvbuf, root)
-
-
-def Alltoall(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring = direct["Alltoall"].get(self.handle)
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
-    if ring is None or x is None or out is None:
-        return _run(self, "Alltoall", sendbuf, recvbuf)
-    try:
-        ring.alltoall(x, out=out)
-    except DISAGREEMENTS as error:
-        _recover(self, error, "Alltoall", sendbuf, recvbuf)
-
-
-def Allgatherv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring, x = direct["Allgatherv"].get(self.handle), _flat(sendbuf)
-    if ring is None or x is None or (blocks := _packed(recvbuf, ring.size)) is None:
-        return _run(self, "Allgatherv", sendbuf, recvbuf)
-    try:
-        _, counts = ring.allgatherv(x, out=blocks[0], return_counts=True)
-    except DISAGREEMENTS as error:
-        return _recover(self, error, "Allgatherv", sendbuf, recvbuf)
-    check_counts(ring, blocks[1], counts)
-
-
-def Alltoallv(self: Any, sendbuf: Any, recvbuf: Any) -> None:
-    ring = direct["Alltoallv"].get(self.handle)
-    sent = None if ring is None else _packed(sendbuf, ring.size)
-    if ring is None or sent is None or (blocks := _packed(recvbuf, ring.size)) is None:
-        return _run(self, "Alltoallv", sendbuf, recvbuf)
-    try:
-        _, counts = ring.alltoallv(sent[0], sent[1], out=blocks[0], return_counts=True)
-    except DISAGREEMENTS as error:
-        return _recover(self, error, "Alltoallv", sendbuf, recvbuf)
-    check_counts(ring, blocks[1], counts)
-
-
-def Ibarrier(self: Any) -> Any:
-    begun = beginners["Barrier"][self.handle](BARRIER)
-    return begun if type(begun) is Request else _start(self, begun, "Barrier")
-
-
-def Ibcast(self: Any, buf: Any, root: int = 0) -> Any:
-    x, begun = buf if type(buf) is ndarray and buf.ndim == 1 else _flat(buf), None
-    if x is not None:
-        begun = beginners["Bcast"][self.handle](BROADCAST, x, x, None, root)
-    return begun if type(begun) is Request else _start(self, begun, "Bcast", buf, root)
-
-
-def Iallreduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Any:
-    name, begun = "sum" if op is SUM else ARITHMETIC.get(id(op)), None
-    out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-    x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
-    if not (name is None or x is None or out is None):
-        begun = beginners["Allreduce"][self.handle](ALLREDUCE, x, out, name)
-    if type(begun) is Request:
-        return begun
-    return _start(self, begun, "Allreduce", sendbuf, recvbuf, op)
-
-
-def Ireduce(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> Any:
-    name, begun = "sum" if op is SUM else ARITHMETIC.get(id(op)), None
-    is_root = root == self.rank
-    out = _flat(recvbuf) if is_root else None
-    if not (name is None or (x := _flat(sendbuf, out)) is None or (is_root and out is None)):
-        begun = beginners["Reduce"][self.handle](REDUCE, x, out, name, root)
-    if type(begun) is Request:
-        return begun
-    return _start(self, begun, "Reduce", sendbuf, recvbuf, op, root)
-
-
-def Iallgather(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
-    x, out, begun = _flat(sendbuf), _flat(recvbuf), None
-    if x is not None and out is not None:
-        begun = beginners["Allgather"][self.handle](ALLGATHER, x, out, None, None, 0)
-    return begun if type(begun) is Request else _start(self, begun, "Allgather", sendbuf, recvbuf)
-
-
-def Ialltoall(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
-    x, begun = _flat(sendbuf, out := _flat(recvbuf)), None
-    if x is not None and out is not None:
-        begun = beginners["Alltoall"][self.handle](ALLTOALL, x, out, None, None, 0, 0)
-    return begun if type(begun) is Request else _start(self, begun, "Alltoall", sendbuf, recvbuf)
-
-
-def barrier(self: Any) -> None:
-    Barrier(self)
+def make_shortcuts() -> dict[str, Shortcut]:
+    """By the name of the method that each stands in for."""
+    found = {"barrier": _meeting(*_form("Barrier", True))}
+    for make, names in {
+        _meeting: "Barrier",
+        _broadcasting: "Bcast",
+        _reducing: "Allreduce Scan Exscan Reduce_scatter_block",
+        _reducing_to_root: "Reduce",
+        _moving: "Allgather Alltoall",
+        _moving_by_root: "Gather Scatter",
+        _moving_unevenly: "Allgatherv Alltoallv",
+    }.items():
+        for name in names.split():
+            found[name] = make(*_form(name, True))
+            if make is not _moving_unevenly:  # They take two meetings, and so are always queued.
+                found[ON_ARRAYS[name].nonblocking] = make(*_form(name, False))
+    return found
 
 
 def _flat(spec: Any, in_place: Any = None) -> Any:
@@ -266,15 +242,3 @@ def _packed(spec: Any, size: int) -> Any:
     if type(total) is not int or total > len(array):
         return None
     return array if total == len(array) else array[:total], counts
-
-
-def _run(comm: Any, name: str, *arguments: Any) -> None:
-    (routes.get(comm.handle) or route_of(comm)).run(ON_ARRAYS[name], arguments)
-
-
-def _start(comm: Any, begun: Any, name: str, *arguments: Any) -> Any:
-    return start(route_of(comm), ON_ARRAYS[name], arguments, begun)
-
-
-def _recover(comm: Any, error: Exception, name: str, *arguments: Any) -> None:
-    route_of(comm).recover(ON_ARRAYS[name], arguments, error)

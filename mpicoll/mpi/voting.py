@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..collectives import ALLGATHER
 from ..communicator import Communicator
 from ..errors import MismatchError
 from .arrays import OPERATOR_NAMES, Prepared
@@ -51,7 +52,7 @@ class Poll:
         if method.op_at:
             subject += _OPERATORS.get(getattr(arguments[method.op_at], "handle", 0), 0)
         own[0], own[1] = subject & 255, 0 if type(call) is str else _kind(method, call)
-        ring.allgather(self._own_array, out=self._all_array)
+        ring._run_for_mpi(ALLGATHER, self._own_array, self._all_array, None, None, 0)
         is_unanimous = everyone == own * self._size
         if not is_unanimous:
             kinds = set(everyone[1::2])

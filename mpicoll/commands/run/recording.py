@@ -14,6 +14,7 @@ from zlib import crc32
 import numpy as np
 
 from ...communicator import Communicator
+from ...transport.cores import miss
 
 _LOCAL = {"abort", "close", "enqueue", "explain", "memory", "reject", "wait_comm", "wait_compute"}
 _NOT_COLLECTIVE = ("send", "recv", "probe", "subgroup", "synchronize")
@@ -79,7 +80,7 @@ class Recorder:
             for name in dir(Communicator):
                 if name[0] != "_" and name not in _LOCAL and callable(getattr(ring, name)):
                     setattr(ring, name, self._ring_call(ring, name, key, counts))
-            ring._run_bytes = self._ring_call(ring, "_run_bytes", key, counts)
+            ring._run_for_mpi = self._ring_call(ring, "_run_for_mpi", key, counts)
 
         Communicator.__init__ = start_and_wrap  # type: ignore[assignment]
 
@@ -119,7 +120,7 @@ class Recorder:
         Starter._settle = self._hidden(Starter._settle)  # type: ignore[method-assign]
         Family.__init__ = self._hidden(Family.__init__)  # type: ignore[method-assign]
         # Calls that begin in compiled code would go unrecorded.
-        Communicator._beginner = lambda *_: lambda *_: None  # type: ignore[method-assign]
+        Communicator._beginner = lambda *_: miss  # type: ignore[method-assign]
         left_as = set(METHODS) - {"Free", "Disconnect"}
         for name in left_as:
             # A nonblocking call is recorded when it runs, unless MPI takes it at once.
@@ -163,7 +164,7 @@ class Recorder:
             result = method(*args, **kwargs)
             if kwargs.get("async_op") and frame.name == name:
                 frame.work = result
-            given = args[name == "_run_bytes"] if args else kwargs.get("x")
+            given = [*args[name == "_run_for_mpi" :], kwargs.get("x")][0]
             moved = _nbytes(given) or _nbytes(kwargs.get("out")) or _nbytes(result)
             frame.nbytes = max(frame.nbytes, moved)
             return result
