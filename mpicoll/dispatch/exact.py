@@ -1,6 +1,7 @@
 """exact_sum and exact_dot: each rank sums into long integers, and those are reduced and rounded."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .. import arrays, dtypes
 from ..arrays import ARRAY, NUMPY_SCALAR, Operand
-from ..collectives import ALLREDUCE
+from ..collectives import ALLREDUCE, Collective
 from ..kernels.reference.numerics import combine, standard_arithmetic
 from ..kernels.summation import TOTAL_WORDS, Summation
 from .arguments import check_out
@@ -23,12 +24,13 @@ _BATCH = 1024
 """Results whose totals are held at once."""
 
 
-def _title(dtype: dtypes.DType, shape: tuple[int, ...]) -> str:
-    """The steps' name, on which the ranks agree."""
-    return f"exact_sum for {dtype} {shape}"
+@lru_cache(maxsize=256)
+def _step_for(dtype: dtypes.DType, shape: tuple[int, ...]) -> Collective:
+    """The ranks agree on the results' dtype and shape through its name."""
+    return step(ALLREDUCE, f"exact_sum for {dtype} {shape}")
 
 
-_OF_DOUBLES = step(ALLREDUCE, _title(_DOUBLE, ()))
+_OF_DOUBLES = _step_for(_DOUBLE, ())
 
 
 def sum_doubles(kernels: Summation, run: Callable[..., Any], factors: Any) -> Any:
@@ -52,7 +54,7 @@ def exact_sum(engine: Runner, kernels: Summation, factors: Any, axis: Any, out: 
         dtype = tables[0].dtype
         real, parts = ml_dtypes.finfo(dtype), 2 if dtype.kind == "c" else 1
         limits = real.nmant + 1, real.minexp - real.nmant - _LEAST_EXPONENT
-        sums, collective = np.empty((len(tables[0]), parts)), step(ALLREDUCE, _title(dtype, shape))
+        sums, collective = np.empty((len(tables[0]), parts)), _step_for(dtype, shape)
         # With no results there is still one step, in which the ranks agree.
         for start in range(0, max(len(sums), 1), _BATCH):
             batch = [each[start : start + _BATCH] for each in tables]

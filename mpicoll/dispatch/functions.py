@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import dtypes, reductions
 from ..arrays import Operand, as_bytes
-from ..collectives import ALLTOALLV, BARRIER, SCATTERV, Shape
+from ..collectives import ALLGATHERV, ALLREDUCE, ALLTOALLV, BARRIER, SCATTERV, Shape
 from ..kernels.reference import numerics
 from . import numbers, requests
 from .arguments import Arguments, Operands, check_out
@@ -20,6 +20,7 @@ from .requests import Request
 _BYTE = np.dtype(np.uint8)
 _NO_BYTES = np.empty(0, _BYTE)
 _NUMPYS = np.ndarray, np.generic
+_LEAST_SLICE = 1024
 
 
 class _Codec(NamedTuple):
@@ -56,6 +57,15 @@ class _Tree:
             for higher in self.shift(value, rank - distance if sends else None):
                 value = self._combine(value, higher)
         return value
+
+    def in_slices(self, value: np.ndarray) -> np.ndarray:
+        """The reduction on all ranks, of which each makes one slice. For elementwise functions."""
+        steps, flat = self._steps, value.reshape(-1)
+        level = list(steps.run(ALLTOALLV, flat, None, None, None, 0, 0).reshape(steps.size, -1))
+        while len(level) > 1:
+            level = [*map(self._combine, level[::2], level[1::2]), *level[len(level) & ~1 :]]
+        whole: np.ndarray = steps.run(ALLGATHERV, level[0], None, None, None, 0)
+        return whole.reshape(value.shape)
 
     def prefix(self, value: Any) -> Any:
         """The reduction up to this rank. Each round doubles the block whose total it has."""
@@ -165,7 +175,9 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
             function = partial(_combine, named) if named else function
             function = partial(_keeping_dtype, function, value.dtype)
         tree = _Tree(steps, function, codec)
-        if collective.prefix is None:
+        if collective is ALLREDUCE and not is_number and _is_worth_slicing(given.op, value, size):
+            value = tree.in_slices(value)
+        elif collective.prefix is None:
             value = tree.total(value)
             if collective.splits:
                 cuts = np.cumsum(request.counts)[:-1] if request.counts else size
@@ -191,6 +203,13 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
     if named:
         dtypes.clear_padding(value)
     return delivered(value, source, target, out)
+
+
+def _is_worth_slicing(op: Any, value: np.ndarray, size: int) -> bool:
+    is_elementwise = (
+        op.signature is None if type(op) is np.ufunc else not reductions.is_function(op)
+    )
+    return is_elementwise and value.size >= _LEAST_SLICE * size
 
 
 def _key_if_plain(given: Arguments, size: int) -> tuple[Any, ...] | None:

@@ -47,6 +47,20 @@ def test_a_function_is_applied_in_the_pairwise_order(comm, name, function):
     assert_same(out, result)
 
 
+@pytest.mark.parametrize("function", [np.subtract, np.arctan2, lopsided])
+def test_a_long_allreduce_keeps_the_pairwise_order(comm, function):
+    inputs = [
+        np.random.default_rng(rank).random((1025 * comm.size, 3)) for rank in range(comm.size)
+    ]
+    result = in_pairs(lambda a, b: function(a + 0, b), inputs)
+    for x in (inputs[comm.rank].copy(), np.asfortranarray(inputs[comm.rank])) * 2:
+        assert_same(comm.allreduce(x, function), result)
+        assert_same(x, inputs[comm.rank])
+    if comm.size > 1:
+        with pytest.raises(TypeError, match="op gave float64"):
+            comm.allreduce(np.ones(5000 * comm.size, int), np.logaddexp)
+
+
 def test_a_function_sees_whole_arrays_and_python_s_own_numbers(comm):
     matrices = [np.array([[1, rank + 1], [rank, 2]]) for rank in range(comm.size)]
     assert_same(comm.allreduce(matrices[comm.rank], np.matmul), in_pairs(np.matmul, matrices))
