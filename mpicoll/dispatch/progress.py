@@ -234,7 +234,8 @@ class MessageWork(Work[Any]):
 class ProgressThread:
     """It looks at its rings between naps, so a call need not wake it, and it never spins.
 
-    It leaves a ring alone while the program is moving that ring's messages itself.
+    It leaves a ring alone while the program is moving that ring's messages itself. Short messages
+    on one host hold nobody up, and each look takes a core from the program, so those get few looks.
     """
 
     def __init__(self) -> None:
@@ -243,7 +244,8 @@ class ProgressThread:
         self._worker = Worker("mpicoll messages", self._run)
         self._alarm = threading.Lock()
         self._alarm.acquire()
-        self._active = 0.0
+        self._active = self._hauled = 0.0
+        self._hauls = 0
         self._nap = 0.0
         self._is_awaited = False
 
@@ -291,16 +293,25 @@ class ProgressThread:
             for messages in tuple(self._passes):
                 self._passes[messages] = messages.core.box.passes
             now = time.monotonic()
+            self._note_hauls(in_use)
             if moved:
                 self._active = now
             else:
-                tick = _CHECK_PERIOD if is_served else _TICK
-                self._nap = min(
-                    max((now - self._active) / _NAP_SHARE, _SHORTEST_NAP),
-                    max((now - in_use) / _NAP_SHARE, tick),
-                    max(_LONGEST_NAP, tick),
-                )
-                self._alarm.acquire(timeout=self._nap if is_needed else max(self._nap, _TICK))
+                self._rest(now, is_needed, is_served)
+
+    def _rest(self, now: float, is_needed: bool, is_served: bool) -> None:
+        tick = min(max((now - self._hauled) / _NAP_SHARE, _TICK), _LONGEST_NAP)
+        soonest = max((now - self._active) / _NAP_SHARE, _SHORTEST_NAP)
+        nap = min(soonest, _CHECK_PERIOD if is_served else tick)
+        rest = nap if is_needed else max(nap, tick)
+        self._nap = rest if rest > _TICK else nap
+        self._alarm.acquire(timeout=rest)
+
+    def _note_hauls(self, in_use: float) -> None:
+        boxes = [messages.core.box for messages in tuple(self._passes)]
+        hauls = sum([box.hauls for box in boxes])
+        if hauls != self._hauls or self._is_awaited or any([box.has_remote for box in boxes]):
+            self._hauls, self._hauled = hauls, in_use
 
     def _check(self, restraint: Restraint, is_quiet: bool) -> None:
         """Keep the timeouts, and stop looking after rings that have nothing under way."""

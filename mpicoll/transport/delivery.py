@@ -26,6 +26,7 @@ from .transfers import (
     BUCKETS,
     DONE,
     PROBE,
+    PUSHED_AT_ONCE,
     RECEIVE,
     SEND,
     Box,
@@ -33,9 +34,6 @@ from .transfers import (
     Peer,
     Transfer,
 )
-
-_PUSHED_AT_ONCE = 256 << 10
-"""Copying more would keep the caller of an asynchronous send from its own work."""
 
 
 def _activate(box: Box, rank: int) -> Handle:
@@ -142,6 +140,7 @@ def _visit(box: Box, peer: Peer, awaited: Handle, allowance: int) -> bool:
         if found == 0:
             return False
         peer.seen += 1
+        box.hauls += nbytes > PUSHED_AT_ONCE
         _expect_payload(peer, found)
     incoming = _next_payload(box, peer, awaited, allowance)
     if incoming == 0 and peer.first_out == 0 and peer.first_parcel == 0:
@@ -204,8 +203,9 @@ def post(box: Box, transfer: Transfer) -> None:
             as_transfer(peer.last_out).later = handle
         peer.last_out = handle
         is_free = not (peer.is_copying or box.in_mpi)
-        if peer.first_out == handle and transfer.nbytes <= _PUSHED_AT_ONCE and is_free:
+        if peer.first_out == handle and transfer.nbytes <= PUSHED_AT_ONCE and is_free:
             _move(box, peer, 0)
+        box.hauls += peer.first_out != 0
     else:
         source, tag, layout, nbytes = transfer.peer, transfer.tag, transfer.layout, transfer.nbytes
         admit_whole(box, source, tag, layout, nbytes, transfer.address, transfer.kind != SEND)

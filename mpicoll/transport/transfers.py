@@ -30,6 +30,8 @@ NO_MEMORY = -1
 BUCKETS = 128
 BASE_ALLOWANCE = 8 << 20
 """The bytes of unclaimed messages that a waiting rank takes in without asking whether it must."""
+PUSHED_AT_ONCE = 256 << 10
+"""Copying more would keep the caller of an asynchronous send from its own work."""
 OBJECT_FIELDS = ("data", "out", "result", "wrap", "owner", "sibling")
 
 
@@ -147,6 +149,8 @@ class Box:
     parcels: int
     passes: int
     pulls: int
+    hauls: int
+    """Grows with the messages that need more than one turn of this rank's."""
     held: int
     limit: int
     """The most that may be `held`: bytes of messages that no receive has asked for."""

@@ -68,6 +68,19 @@ def test_a_cancelled_receive_leaves_its_message(ring, length):
         ring.barrier()
 
 
+@several
+def test_a_short_asynchronous_send_is_not_held_up_by_a_message_that_has_come(world, one_host):
+    with world.dup(backend="shm") as ring:
+        after, before = neighbours(ring)
+        ring.send(message(3, ring.rank), before, tag=1)
+        meet_outside_mpicoll()
+        waiting = ring.recv(after, tag=2, async_op=True)
+        work = ring.send(message(20_000, ring.rank), after, async_op=True)
+        assert work._transfer.finished and waiting.cancel()
+        assert_same(ring.recv(before), message(20_000, before))
+        assert_same(ring.recv(after, tag=1), message(3, after))
+
+
 def test_only_receives_can_be_cancelled(ring):
     after, before = neighbours(ring)
     works = [ring.send(message(300_000, ring.rank), after, async_op=True)]

@@ -7,6 +7,7 @@ bytes lie. Where pipes are small, a long message goes through a spare buffer of 
 
 import ctypes
 
+from ....transport.transfers import PUSHED_AT_ONCE
 from ..mail_records import (
     CELL_PAYLOAD,
     SPARES,
@@ -227,7 +228,11 @@ def pump(box: NativeBox, peer: NativePeer, outgoing: int, incoming: int) -> None
     if box.spare_bytes != 0 and state.spare == 0 and _left(outgoing) > box.fragment:
         _borrow_spare(box, peer)
     is_long = max(_left(outgoing), _left(incoming)) >= KEEP_GIL_BYTES
-    had_header = peer.first_in != 0
+    # A short asynchronous send goes whole, as its caller may not be back for long.
+    is_brief = (
+        outgoing != 0 and as_transfer(outgoing).owner != 0 and _left(outgoing) <= PUSHED_AT_ONCE
+    )
+    heeds_header = peer.first_in == 0 and box.under_way > 1 and not is_brief
     fragments = spins = 0
     while fragments < _MOST_FRAGMENTS and not box.is_shut:
         pushes = outgoing != 0 and _has_room(box, state, as_transfer(outgoing))
@@ -250,7 +255,7 @@ def pump(box: NativeBox, peer: NativePeer, outgoing: int, incoming: int) -> None
             if (pushes and _left(outgoing) == 0) or (pulls and _left(incoming) == 0):
                 break
         # A message that begins to come is matched first, so that both ways move together.
-        if not had_header and box.under_way > 1 and _has_fragment(box, state):
+        if heeds_header and _has_fragment(box, state):
             break
     if incoming != 0 and as_transfer(incoming).nbytes >= box.streamed_bytes:
         finish_streaming()
