@@ -29,6 +29,8 @@ STATEMENTS = [
     "comm.Alltoall(x, out)",
     "comm.Allgatherv(part, [out, counts])",
     "comm.Alltoallv([x, counts], [out, counts])",
+    "comm.Alltoallv([x, counts, starts, FLOAT], [out, counts, starts, FLOAT])",
+    "comm.Gatherv(part, [out, counts, starts, FLOAT])",
     "comm.Iallreduce(x, out).Wait()",
     "comm.Ibcast(x).Wait()",
     "comm.Ireduce(x, out).Wait()",
@@ -67,6 +69,7 @@ def main():
             names = {name: np.full(each * world.size, 0, np.float32) for name in ("x", "out")}
             names |= {"part": np.ones(each, np.float32), "counts": [each] * world.size}
             names |= {"FLOAT": MPI.FLOAT, "IN_PLACE": MPI.IN_PLACE, "derived": derived}
+            names |= {"starts": [each * rank for rank in range(world.size)]}
             contenders = [Contender(statement, names | {"comm": comm}) for comm in comms]
             found.append(race(world, contenders, Schedule(repeats=5, repeat_seconds=0.003)))
         comms[1].Free()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from operator import index
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from mpi4py import MPI
@@ -60,13 +60,12 @@ def is_root(place: Place, root: Any) -> bool:
     return bool(root == place.rank)
 
 
-def check_counts(ring: Communicator, expected: list[int], counts: list[int]) -> None:
-    """A wrong total has failed in the agreement. This finds the right one, split otherwise."""
-    if counts != expected:
-        raise MismatchError(
-            f"rank {ring.rank} on {ring.hosts[ring.rank]} expects the counts {expected}, "
-            f"but the ranks sent {counts}"
-        )
+def refuse_counts(place: Place, expected: list[int], counts: list[int]) -> NoReturn:
+    """A wrong total has failed in the agreement. This is for the right one, split otherwise."""
+    raise MismatchError(
+        f"rank {place.rank} on {MPI.Get_processor_name()} expects the counts {expected}, "
+        f"but the ranks sent {counts}"
+    )
 
 
 def barrier(place: Place) -> Prepared:
@@ -85,7 +84,7 @@ def bcast(place: Place, buf: Any, root: int) -> Prepared:
 
 def allgather(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
     out = elements(recvbuf, True, place.size)
-    x = _own(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    x = own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
     return lambda ring: ring.allgather(x, out=out), x.dtype, len(x), len(out) // place.size
 
 
@@ -94,7 +93,7 @@ def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
         x = elements(sendbuf, False)
         return lambda ring: ring.gather(x, root=root), x.dtype, len(x), None
     out = elements(recvbuf, True, place.size)
-    x = _own(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    x = own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
     return lambda ring: ring.gather(x, root=root, out=out), x.dtype, len(x), len(out) // place.size
 
 
@@ -103,7 +102,7 @@ def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
         out = elements(recvbuf, True)
         return lambda ring: ring.scatter(root=root, out=out), out.dtype, None, len(out)
     x = elements(sendbuf, False, place.size)
-    out = _root_output(recvbuf, _own(place, x))
+    out = _root_output(recvbuf, own_block(place, x))
     return lambda ring: ring.scatter(x, root=root, out=out), x.dtype, len(x) // place.size, len(out)
 
 
@@ -224,7 +223,7 @@ def _exchange(place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blo
     return step, x.dtype, sent.counts, out.counts
 
 
-def _own(place: Place, array: Array) -> Array:
+def own_block(place: Place, array: Array) -> Array:
     count = len(array) // place.size
     return array[place.rank * count : (place.rank + 1) * count]
 
@@ -249,7 +248,8 @@ def _alike(array: Array, model: Array | Blocks) -> Array:
 
 
 def _fill(ring: Communicator, out: Blocks, counts: list[int]) -> None:
-    check_counts(ring, out.counts, counts)
+    if counts != out.counts:
+        refuse_counts(ring, out.counts, counts)
     out.unpack()
 
 

@@ -13,16 +13,13 @@ from numpy import ndarray
 
 from ..collectives import COLLECTIVES, Collective
 from ..transport.cores import MISS
-from .arrays import ARITHMETIC, check_counts
-from .buffers import DTYPES
+from .arrays import ARITHMETIC, own_block, refuse_counts
 from .calls import ON_ARRAYS, Method
 from .nonblocking import start
+from .plain import flat, operand, packed
 from .route import DISAGREEMENTS, beginners, direct, route_of, routes
 
 IN_PLACE, SUM, Request = MPI.IN_PLACE, MPI.SUM, MPI.Request
-_DTYPES_BY_ID = {
-    id(each): DTYPES.get(each.handle) for each in vars(MPI).values() if type(each) is MPI.Datatype
-}
 _RING_NAMES = {"Bcast": "broadcast", "Reduce_scatter_block": "reduce_scatter"}
 _mpi_barrier = ON_ARRAYS["Barrier"].on_mpi
 Shortcut = Callable[..., Any]
@@ -57,7 +54,7 @@ def _form(name: str, blocks: bool) -> _Form:
 
 def _broadcasting(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
     def method(self: Any, buf: Any, root: int = 0) -> Any:
-        x = buf if type(buf) is ndarray and buf.ndim == 1 else _flat(buf)
+        x = buf if type(buf) is ndarray and buf.ndim == 1 else flat(buf)
         if x is None or not x.flags.writeable:
             return go_on(self, MISS, buf, root)
         try:
@@ -76,9 +73,9 @@ def _reducing(collective: Collective, runners: Any, blocks: bool, go_on: Any) ->
 
     def method(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM) -> Any:
         name = "sum" if op is SUM else ARITHMETIC.get(id(op))
-        out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-        is_plain = type(sendbuf) is ndarray and sendbuf.ndim == 1
-        x = sendbuf if is_plain else _flat(sendbuf, out if axis is None else None)
+        out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else flat(recvbuf)
+        if type(x := sendbuf) is not ndarray or x.ndim != 1:
+            x = operand(x, out) if axis is None else flat(x, self)
         if name is None or x is None or out is None:
             return go_on(self, MISS, sendbuf, recvbuf, op)
         if is_exclusive and self.rank == 0:
@@ -97,8 +94,8 @@ def _reducing(collective: Collective, runners: Any, blocks: bool, go_on: Any) ->
 def _reducing_to_root(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> Shortcut:
     def method(self: Any, sendbuf: Any, recvbuf: Any, op: Any = SUM, root: int = 0) -> Any:
         name, is_root = "sum" if op is SUM else ARITHMETIC.get(id(op)), root == self.rank
-        out = _flat(recvbuf) if is_root else None
-        x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else _flat(sendbuf, out)
+        out = flat(recvbuf) if is_root else None
+        x = sendbuf if type(sendbuf) is ndarray and sendbuf.ndim == 1 else operand(sendbuf, out)
         if name is None or x is None or (is_root and out is None):
             return go_on(self, MISS, sendbuf, recvbuf, op, root)
         try:
@@ -116,9 +113,12 @@ def _moving(collective: Collective, runners: Any, blocks: bool, go_on: Any) -> S
     concat_axis = 0 if collective.splits else None
 
     def method(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
-        out = recvbuf if type(recvbuf) is ndarray and recvbuf.ndim == 1 else _flat(recvbuf)
-        is_plain = type(sendbuf) is ndarray and sendbuf.ndim == 1
-        x = sendbuf if is_plain else _flat(sendbuf, None if concat_axis is None else out)
+        is_plain = type(recvbuf) is ndarray and recvbuf.ndim == 1
+        out, x = recvbuf if is_plain else flat(recvbuf, self), sendbuf
+        if x is IN_PLACE and out is not None:
+            x = own_block(self, out) if concat_axis is None else out
+        elif type(x) is not ndarray or x.ndim != 1:
+            x = flat(x, None if concat_axis is None else self)
         if x is None or out is None:
             return go_on(self, MISS, sendbuf, recvbuf)
         try:
@@ -137,8 +137,10 @@ def _moving_by_root(collective: Collective, runners: Any, blocks: bool, go_on: A
 
     def method(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> Any:
         is_root = root == self.rank
-        x = _flat(sendbuf) if is_root or gathers else None
-        out = _flat(recvbuf) if is_root or not gathers else None
+        if gathers:
+            x, out = flat(sendbuf), flat(recvbuf, self) if is_root else None
+        else:
+            x, out = flat(sendbuf, self) if is_root else None, flat(recvbuf)
         if (x is None or out is None) if is_root else x is out:
             return go_on(self, MISS, sendbuf, recvbuf, root)
         try:
@@ -156,21 +158,42 @@ def _moving_unevenly(collective: Collective, runners: Any, blocks: bool, go_on: 
     concat_axis = 0 if collective.splits else None
 
     def method(self: Any, sendbuf: Any, recvbuf: Any) -> Any:
+        if (run := runners.get(self.handle)) is None:
+            return go_on(self, MISS, sendbuf, recvbuf)
         size = self.size
-        sent = (_flat(sendbuf), None) if concat_axis is None else _packed(sendbuf, size)
-        if sent is None or sent[0] is None or (room := _packed(recvbuf, size)) is None:
+        sent = (flat(sendbuf), None) if concat_axis is None else packed(sendbuf, size)
+        if sent is None or sent[0] is None or (room := packed(recvbuf, size)) is None:
             return go_on(self, MISS, sendbuf, recvbuf)
         try:
-            found = runners[self.handle](
+            found = run(
                 collective, sent[0], room[0], None, None, 0, concat_axis, None, sent[1], True
             )
         except DISAGREEMENTS as error:
             return go_on(self, error, sendbuf, recvbuf)
-        if found is MISS:
-            return go_on(self, MISS, sendbuf, recvbuf)
-        if found[1] != room[1]:
-            check_counts(routes[self.handle].ring, room[1], found[1])
-        return None
+        return None if found[1] == room[1] else refuse_counts(self, room[1], found[1])
+
+    return method
+
+
+def _moving_unevenly_by_root(collective: Collective, runners: Any, _: bool, go_on: Any) -> Shortcut:
+    gathers = collective.to_root
+
+    def method(self: Any, sendbuf: Any, recvbuf: Any, root: int = 0) -> Any:
+        run, own = runners.get(self.handle), flat(sendbuf if gathers else recvbuf)
+        if run is None or own is None:
+            return go_on(self, MISS, sendbuf, recvbuf, root)
+        is_root = root == self.rank
+        whole = packed(recvbuf if gathers else sendbuf, self.size) if is_root else (None, None)
+        if whole is None:
+            return go_on(self, MISS, sendbuf, recvbuf, root)
+        try:
+            if not gathers:
+                run(collective, whole[0], own, None, root, 0, None, None, whole[1])
+                return None
+            _, counts = run(collective, own, whole[0], None, root, 0, None, None, None, True)
+        except DISAGREEMENTS as error:
+            return go_on(self, error, sendbuf, recvbuf, root)
+        return refuse_counts(self, whole[1], counts) if is_root and counts != whole[1] else None
 
     return method
 
@@ -206,39 +229,10 @@ def make_shortcuts() -> dict[str, Shortcut]:
         _moving: "Allgather Alltoall",
         _moving_by_root: "Gather Scatter",
         _moving_unevenly: "Allgatherv Alltoallv",
+        _moving_unevenly_by_root: "Gatherv Scatterv",
     }.items():
         for name in names.split():
             found[name] = make(*_form(name, True))
-            if make is not _moving_unevenly:  # They take two meetings, and so are always queued.
+            if not name.endswith("v"):  # Those take two meetings, and so are always queued.
                 found[ON_ARRAYS[name].nonblocking] = make(*_form(name, False))
     return found
-
-
-def _flat(spec: Any, in_place: Any = None) -> Any:
-    """The array that `spec` names, if that is all of one, with its own datatype."""
-    if type(spec) is list or type(spec) is tuple:
-        if len(spec) != 2:
-            return None
-        spec, datatype = spec
-        if type(spec) is not ndarray or _DTYPES_BY_ID.get(id(datatype)) is not spec.dtype:
-            return None
-    elif type(spec) is not ndarray:
-        return in_place if spec is IN_PLACE else None
-    return spec if spec.ndim == 1 else spec.ravel("K") if spec.flags.forc else None
-
-
-def _packed(spec: Any, size: int) -> Any:
-    """The array and counts of `[array, counts]`, with or without the array's own datatype."""
-    if (type(spec) is not list and type(spec) is not tuple) or not 2 <= len(spec) <= 3:
-        return None
-    array, counts = spec[0], spec[1]
-    if len(spec) == 3 or type(array) is not ndarray or array.ndim != 1:
-        array = _flat(spec[::2] if len(spec) == 3 else array) if type(array) is ndarray else None
-    if type(counts) is ndarray and counts.ndim == 1:
-        counts = counts.tolist()
-    if array is None or type(counts) is not list or len(counts) != size:
-        return None
-    total = sum(counts)
-    if type(total) is not int or total > len(array):
-        return None
-    return array if total == len(array) else array[:total], counts

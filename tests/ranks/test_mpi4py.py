@@ -202,8 +202,9 @@ def test_counts_with_the_right_total_and_wrong_parts_are_found(wrapped):
 def test_bad_arguments_raise_mpi4pys_error_and_the_call_can_be_repeated(MPI, wrapped):
     x, out = np.arange(4.0), np.zeros(4)
     if wrapped.rank == 0:
-        with pytest.raises(ValueError, match="mismatch in send count"):
-            wrapped.Allreduce([x, 3], [out, 4])
+        for datatype in ([], [MPI.DOUBLE]):
+            with pytest.raises(ValueError, match="mismatch in send count"):
+                wrapped.Allreduce([x, 3, *datatype], [out, 4, *datatype])
         with pytest.raises(TypeError, match="expecting buffer"):
             wrapped.Bcast(3.0)
         with pytest.raises(ValueError, match="expecting"):
@@ -371,7 +372,7 @@ def test_repeated_nonblocking_calls_write_what_mpi_writes_whoever_is_late(
 ):
     rank, size = plain.rank, plain.size
     for name, variants in forms(MPI, rank, size).items():
-        for late, make in product([0, size - 1, None], variants[:3]):
+        for late, make in product([0, size - 1, None], variants[:4]):
             found = []
             for comm in (plain, wrapped):
                 x = np.arange(64 * size, dtype="i") * 7 % 101 + 1000 * rank
