@@ -55,10 +55,6 @@ class Framework:
         """Whether `view` of such a tensor may have to wait for its values."""
         return hasattr(kind, "trigger_wait")
 
-    def peek(self, tensor: Any) -> np.ndarray:
-        """`view`."""
-        return self.view(tensor)
-
     def wrap(self, array: np.ndarray) -> Any:
         """A new result as a tensor of this framework, or as it is if that lacks its dtype."""
         raise NotImplementedError

@@ -12,19 +12,26 @@ from .composites import Runner, Steps, delivered, on_host
 
 _INDEX = np.dtype(np.int64)
 _NO_INDEX = np.iinfo(_INDEX).max
+_MOST_IN_SHORT = 1024
 
 
 def locate(engine: Runner, reduction: str, x: Any, index: Any, out: Any) -> tuple[Any, Any]:
     """minloc or maxloc: the extreme, and then the lowest index among those who have it."""
     with Steps(engine, f"{reduction}loc") as steps:
-        if out is None and isinstance(x, int | float) and type(index) in (int, type(None)):
+        mine = steps.rank if index is None else index
+        is_one_index = type(mine) is int and abs(mine) <= _NO_INDEX
+        if is_one_index and out is None and isinstance(x, int | float):
             engine.converted = None
             best = steps.run(ALLREDUCE, x, None, reduction)
             x = x if engine.converted is None else engine.converted.item()
-            mine = steps.rank if index is None else index
             return best, steps.run(
                 ALLREDUCE, mine if x == best or x != x else _NO_INDEX, None, "min"
             )
+        if is_one_index and _is_short_vector(x, out):
+            x, (first, second) = x.copy(), out or (None, None)
+            best = steps.run(ALLREDUCE, x, first, reduction)
+            indices = steps.locally(lambda: np.where((x == best) | (x != x), mine, _NO_INDEX))
+            return best, steps.run(ALLREDUCE, indices, second, "min")
         source, targets, indices = steps.locally(_check_location, x, index, out, steps.rank)
         values = steps.locally(on_host, source)
         places = [_place(each, values, indices) for each in targets]
@@ -37,6 +44,17 @@ def locate(engine: Runner, reduction: str, x: Any, index: Any, out: Any) -> tupl
         for result, place, target, given in results
     )
     return best, indices
+
+
+def _is_short_vector(x: Any, out: Any) -> bool:
+    """Whether the first step's own check of `x` and `out` is all that they need."""
+    if type(x) is not np.ndarray or x.ndim != 1 or len(x) > _MOST_IN_SHORT:
+        return False
+    if out is None:
+        return True
+    if type(out) is not tuple or len(out) != 2 or not type(out[0]) is type(out[1]) is np.ndarray:
+        return False
+    return bool(out[1].dtype is _INDEX and out[1].shape == x.shape and out[1].flags.writeable)
 
 
 def _place(target: Operand | None, *inputs: Any) -> np.ndarray | None:

@@ -58,10 +58,6 @@ class Backoff:
         return time.monotonic() - self.since
 
     @property
-    def sleep_time(self) -> float:
-        return min(self.waited / _SLEEP_SHARE, _LONGEST_SLEEP)
-
-    @property
     def may_sleep(self) -> bool:
         now = time.monotonic()
         return now - self._active >= _SLEEP_AFTER and now - self.since >= self._poll_time

@@ -137,6 +137,21 @@ def test_minloc_and_maxloc_agree_with_numpy(comm, name, dtype):
     assert_same(out[1], winners * 40 + np.arange(40))
 
 
+@pytest.mark.parametrize("length", [5, 2000])
+def test_minloc_in_place_with_one_index(comm, length):
+    table = np.random.default_rng(3).choice([0.0, -0.0, 1.0, np.nan], (comm.size, length))
+    for index, out in [(None, None), (-comm.size + comm.rank, np.zeros(length, np.int64))]:
+        x = table[comm.rank].copy()
+        best, where = comm.minloc(x, index, out=None if out is None else (x, out))
+        assert np.array_equal(best, table.min(0), equal_nan=True)
+        assert_same(where, table.argmin(0) - (0 if index is None else comm.size))
+        assert out is None or (best is x and where is out)
+    x = np.arange(5.0) + comm.rank
+    with pytest.raises(TypeError, match="int32"):
+        comm.minloc(x, out=(kept := np.zeros(5), np.zeros(5, "i4")))
+    assert not kept.any()
+
+
 def test_minloc_of_numbers(comm):
     assert comm.minloc(1.5 - (comm.rank > 0), 100 - comm.rank) == (
         (0.5, 101 - comm.size) if comm.size > 1 else (1.5, 100)
