@@ -175,7 +175,7 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
             function = partial(_combine, named) if named else function
             function = partial(_keeping_dtype, function, value.dtype)
         tree = _Tree(steps, function, codec)
-        if collective is ALLREDUCE and not is_number and _is_worth_slicing(given.op, value, size):
+        if collective is ALLREDUCE and not is_number and _is_worth_slicing(steps, given.op, value):
             value = tree.in_slices(value)
         elif collective.prefix is None:
             value = tree.total(value)
@@ -205,11 +205,13 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
     return delivered(value, source, target, out)
 
 
-def _is_worth_slicing(op: Any, value: np.ndarray, size: int) -> bool:
+def _is_worth_slicing(steps: Steps, op: Any, value: np.ndarray) -> bool:
+    """Collective, as functions of one name may differ in kind."""
     is_elementwise = (
         op.signature is None if type(op) is np.ufunc else not reductions.is_function(op)
     )
-    return is_elementwise and value.size >= _LEAST_SLICE * size
+    is_long = value.size >= _LEAST_SLICE * steps.size
+    return is_long and bool(steps.run(ALLREDUCE, int(is_elementwise), None, "min"))
 
 
 def _key_if_plain(given: Arguments, size: int) -> tuple[Any, ...] | None:

@@ -12,6 +12,9 @@ from importlib import metadata
 from types import ModuleType
 
 LOADED = "an extension that calls MPI is loaded, and may keep the GIL while it waits"
+PATIENCE = 1.0
+"""Seconds that such a rank waits, once, for its thread to tell the others. They may not come until
+its call has returned."""
 
 
 def any_loaded() -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..communicator import Communicator
-from ..dispatch.work import Work
+from ..dispatch.work import Work, first_to_end
 from ..transport.cores import MISS
 from . import extensions
 from .arrays import RING_OPERATORS
@@ -130,7 +130,8 @@ def _begins_to_post(route: Route, method: Method, arguments: tuple[Any, ...]) ->
     if route.ring is not None:
         if not (route.is_beside_extension or extensions.any_loaded()):
             return False
-        if not route.ring._stream.is_idle:
+        last = route.ring._stream._last()
+        if last and not first_to_end([last], extensions.PATIENCE):
             return False
         if not route.is_beside_extension:
             route.stand_aside(method, arguments)

@@ -12,7 +12,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..communicator import Communicator
-from ..dispatch.work import Work
+from ..dispatch.work import Work, first_to_end
 from ..errors import MismatchError, PeerError
 from ..settings import UNSET
 from ..transport.cores import miss
@@ -20,7 +20,7 @@ from ..world import init
 from .arrays import Prepared
 from .buffers import NO_DTYPE, OPAQUE, Unsupported, is_derived
 from .calls import NONBLOCKING, ON_ARRAYS, ON_OBJECTS, Method
-from .extensions import LOADED
+from .extensions import LOADED, PATIENCE
 from .settlement import describe, settle
 from .voting import Poll
 
@@ -170,8 +170,9 @@ class Route:
             except DISAGREEMENTS as error:
                 self._settle(self._background, method, arguments, LOADED, error)
 
+        if first_to_end([work := ring._stream.submit(tell_others, None, True)], PATIENCE):
+            work.wait()
         self._keep_off_ring()
-        ring._stream.submit(tell_others, None, True)
 
     def forget_begin(self) -> None:
         self.begin = None

@@ -183,7 +183,7 @@ def _moving_unevenly_by_root(collective: Collective, runners: Any, _: bool, go_o
         if run is None or own is None:
             return go_on(self, MISS, sendbuf, recvbuf, root)
         is_root = root == self.rank
-        whole = packed(recvbuf if gathers else sendbuf, self.size) if is_root else (None, None)
+        whole: Any = packed(recvbuf if gathers else sendbuf, self.size) if is_root else (None, None)
         if whole is None:
             return go_on(self, MISS, sendbuf, recvbuf, root)
         try:

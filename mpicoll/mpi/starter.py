@@ -13,7 +13,6 @@ from . import extensions
 from .calls import ON_ARRAYS
 from .route import Route
 
-_PATIENCE = 1.0
 IS_UNSAFE = MPI.get_vendor()[0] == "Open MPI"
 """Its Idup goes on making collectives on the communicator, which then meet the program's. Nor
 would Create_group do, whose messages it lets the program's own receives take."""
@@ -32,7 +31,7 @@ class Starter:
         self._threads: list[threading.Thread] = []
         self.submit(self._settle, lambda: None)
         for thread in self._threads if self._has_extension else ():
-            thread.join(_PATIENCE)  # The extension may keep it from running once this returns.
+            thread.join(extensions.PATIENCE)
 
     @property
     def is_idle(self) -> bool:

@@ -268,6 +268,36 @@ def test_an_extension_that_is_imported_late_holds_up_no_collective(
     assert job.returncode == 0, job.stderr
 
 
+def test_ranks_without_the_extension_hear_of_it_before_it_keeps_the_gil(
+    run_ranks, tmp_path, solver
+):
+    script = """
+        import ctypes, numpy as np, mpicoll
+        from mpi4py import MPI
+        comm, own = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup()
+        comm.Barrier()
+        xs = [np.arange(50_000.0) + comm.rank + step for step in range(2)]
+        earlier = comm.Iallreduce(MPI.IN_PLACE, xs[0])
+        if comm.rank == 0:
+            import solver
+        try:
+            (comm.Ibcast(np.ones(3)) if comm.rank else comm.Ibarrier()).Wait()
+        except mpicoll.MismatchError:
+            print("mismatch")
+        later = comm.Iallreduce(MPI.IN_PLACE, xs[1])
+        earlier.Wait()
+        if comm.rank:
+            later.Wait()
+            ctypes.CDLL(MPI.__file__).MPI_Barrier(ctypes.c_void_p(own.handle))
+        else:
+            solver.meet(own.py2f())
+        later.Wait()
+        assert [x[7] for x in xs] == [15, 17]
+    """
+    job = run_ranks(2, *RUN, write(tmp_path / "a.py", script))
+    assert job.returncode == 0 and job.stdout.count("mismatch") == 2, job.stderr
+
+
 def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path, solver):
     script = """
         import numpy as np

@@ -56,6 +56,8 @@ def test_a_long_allreduce_keeps_the_pairwise_order(comm, function):
     for x in (inputs[comm.rank].copy(), np.asfortranarray(inputs[comm.rank])) * 2:
         assert_same(comm.allreduce(x, function), result)
         assert_same(x, inputs[comm.rank])
+    x = np.arange(5003 * comm.size).astype("u1")
+    assert_same(comm.allreduce(x, operator.add if comm.rank else np.add), x * np.uint8(comm.size))
     if comm.size > 1:
         with pytest.raises(TypeError, match="op gave float64"):
             comm.allreduce(np.ones(5000 * comm.size, int), np.logaddexp)
