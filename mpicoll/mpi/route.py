@@ -199,7 +199,7 @@ class Route:
         _watch_finalize()
         others = sum(route.ring is not None for route in tuple(routes.values()))
         if ring.allreduce(others, "max") < _MOST_RINGS:
-            self.ring, self.spare = ring, self.spare or ring.to_mpi4py()
+            self.ring, self.spare = ring, self.spare or ring._ring.family.mpi.Dup()
         else:
             ring.close()
             self.refusal = f"{_MOST_RINGS} other communicators have rings"
