@@ -32,6 +32,13 @@ def identity(reduction: str, dtype: DType) -> np.ndarray | None:
     return None if value is None else np.array(value).astype(dtype)
 
 
+def in_pairs(combine: Callable[[Any, Any], Any], level: list[Any]) -> Any:
+    """Reduce `level` in the pairwise order."""
+    while len(level) > 2:
+        level = [*map(combine, level[::2], level[1::2]), *level[len(level) & ~1 :]]
+    return combine(*level) if len(level) == 2 else level[0]
+
+
 def is_function(op: object) -> bool:
     MPI = sys.modules.get("mpi4py.MPI")
     return callable(op) and not (MPI is not None and isinstance(op, MPI.Op))

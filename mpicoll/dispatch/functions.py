@@ -61,10 +61,9 @@ class _Tree:
     def in_slices(self, value: np.ndarray) -> np.ndarray:
         """The reduction on all ranks, of which each makes one slice. For elementwise functions."""
         steps, flat = self._steps, value.reshape(-1)
-        level = list(steps.run(ALLTOALLV, flat, None, None, None, 0, 0).reshape(steps.size, -1))
-        while len(level) > 1:
-            level = [*map(self._combine, level[::2], level[1::2]), *level[len(level) & ~1 :]]
-        whole: np.ndarray = steps.run(ALLGATHERV, level[0], None, None, None, 0)
+        parts = steps.run(ALLTOALLV, flat, None, None, None, 0, 0).reshape(steps.size, -1)
+        own = reductions.in_pairs(self._combine, list(parts))
+        whole: np.ndarray = steps.run(ALLGATHERV, own, None, None, None, 0)
         return whole.reshape(value.shape)
 
     def prefix(self, value: Any) -> Any:

@@ -61,8 +61,9 @@ class _Beginning(Communicator):
 
 
 def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any = None) -> Any:
-    """Begin the nonblocking form of `method`, and return its request. Needs no other rank.
+    """Begin the nonblocking form of `method`, and return its request.
 
+    It waits for other ranks only beside an extension, for `extensions.PATIENCE` at a time.
     If `route.begin` has left it unfinished, `begun` is its `Work`.
     """
     reason = None if begun else _seen_by_all(route, method, arguments)

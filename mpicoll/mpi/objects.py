@@ -20,6 +20,7 @@ from ..dispatch.objects import (
     load_each,
 )
 from ..errors import MismatchError
+from ..reductions import in_pairs
 from .arrays import OPERATOR_NAMES, is_root
 from .buffers import BYTE, Array
 from .calls import ON_OBJECTS
@@ -187,10 +188,7 @@ def _exclusive(ring: Communicator, pickles: list[bytes], op: Any) -> Any:
 
 def _fold(pickles: list[bytes], op: Any) -> Any:
     """The pairwise order, which is also mpi4py's."""
-    items = list(map(_loads, pickles))
-    while len(items) > 2:
-        items = [*map(op, items[::2], items[1::2]), *items[len(items) & ~1 :]]
-    return op(*items) if len(items) == 2 else items[0]
+    return in_pairs(op, list(map(_loads, pickles)))
 
 
 def _prefix(pickles: list[bytes], op: Any, inclusive: bool) -> Any:

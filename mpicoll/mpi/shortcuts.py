@@ -1,4 +1,4 @@
-"""The commonest calls on whole NumPy arrays, which go to the ring with no check in Python.
+"""The commonest calls on `plain` buffers, which go to the ring with no further check in Python.
 
 Whatever is wrong with the arrays, the ring refuses on all ranks with nothing written, and the route
 then goes on. A nonblocking call begins here only if compiled code takes it as it is. A Python call
