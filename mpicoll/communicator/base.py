@@ -18,7 +18,6 @@ from ..dispatch.objects import Objects
 from ..dispatch.stream import BegunWork, Stream
 from ..dispatch.work import FinishedWork, Work
 from ..kernels.channel import Early
-from ..transport.cores import miss
 
 
 class Base:
@@ -46,13 +45,13 @@ class Base:
         return Objects(self._ring.rank, self._ring.size, self._run, reject)
 
     def _beginner(self, finished: Callable[[Any], Any]) -> Callable[..., Any]:
-        """Like `_queue`, but it gives MISS for a call that compiled code cannot begin.
+        """Like `_queue`, but it gives back the arguments of a call that compiled code cannot begin.
 
         For one that ends at once, it gives `finished(result)`.
         """
         engine = self._engine
         early = Early(finished, partial(_resume, self._stream, engine))
-        return engine.channel.accelerate(miss, engine.cache, False, early)
+        return engine.channel.accelerate(lambda *arguments: arguments, engine.cache, False, early)
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any

@@ -8,6 +8,7 @@ import numpy as np
 from ..backend import NOTHING, Backend, Call, Support
 from ..collectives import BARRIER, Collective, Shape
 from ..dtypes import BOOL, DType
+from ..transport.cores import miss
 from ..transport.group import RingGroup
 from .prepared import PlanCache
 from .routing import PART_WORDS, RECEIVE_START, SEND_START
@@ -107,6 +108,10 @@ class Channel(Backend):
         With `early`, `run` is asynchronous, and also gets the calls that might have to wait.
         """
         return run
+
+    def mpi4py_runner(self, numbers: dict[str, int], objects: dict[str, Any]) -> Callable[..., Any]:
+        """The runner of `mpi.shortcuts` that these describe."""
+        return miss
 
     def is_offer_met(self) -> bool:
         """Whether the call that `Early.resume` was given can now end without waiting."""

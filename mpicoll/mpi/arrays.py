@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import index
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
@@ -35,15 +34,13 @@ _OPERATORS: dict[str, tuple[ReductionName, str]] = {
     "LXOR": ("bxor", "b"),
 }
 """For each of MPI's operators, mpicoll's name and the kinds of dtype on which they are one."""
-_REDUCTIONS = {
-    (getattr(MPI, name).handle, dtype): reduction
+REDUCTIONS = {
+    getattr(MPI, name).handle: {
+        dtype: reduction for dtype in NUMBERS if ("f" if dtype == BFLOAT16 else dtype.kind) in kinds
+    }
     for name, (reduction, kinds) in _OPERATORS.items()
-    for dtype in NUMBERS
-    if ("f" if dtype == BFLOAT16 else dtype.kind) in kinds
 }
-ARITHMETIC = {id(getattr(MPI, name)): row[0] for name, row in _OPERATORS.items() if name[0] != "L"}
-"""By the operator's id, those that mean the same whatever the dtype."""
-RING_OPERATORS = frozenset(handle for handle, _ in _REDUCTIONS)
+"""By the operator's handle and the dtype."""
 OPERATOR_NAMES = {
     getattr(MPI, name).handle: name for name in [*_OPERATORS, "MINLOC", "MAXLOC", "REPLACE"]
 }
@@ -54,13 +51,17 @@ class Place(Protocol):
     size: int
 
 
-def is_root(place: Place, root: Any) -> bool:
-    if not 0 <= (root := index(root)) < place.size:
+def as_root(place: Place, root: Any) -> int:
+    """`root` as an int. Some builds of mpi4py take floats too, so it makes the conversion."""
+    if type(root) is not int:
+        (status := MPI.Status()).Set_source(root)
+        root = status.source
+    if not 0 <= root < place.size:
         raise MPI.Exception(MPI.ERR_ROOT)
-    return bool(root == place.rank)
+    return root
 
 
-def refuse_counts(place: Place, expected: list[int], counts: list[int]) -> NoReturn:
+def refuse_counts(place: Place, expected: object, counts: list[int]) -> NoReturn:
     """A wrong total has failed in the agreement. This is for the right one, split otherwise."""
     raise MismatchError(
         f"rank {place.rank} on {MPI.Get_processor_name()} expects the counts {expected}, "
@@ -73,7 +74,7 @@ def barrier(place: Place) -> Prepared:
 
 
 def bcast(place: Place, buf: Any, root: int) -> Prepared:
-    if is_root(place, root):
+    if root == place.rank:
         x = elements(buf, False)
         # The root's buffer may be read-only, and then cannot be `out`.
         out = x if x.flags.writeable else None
@@ -84,25 +85,25 @@ def bcast(place: Place, buf: Any, root: int) -> Prepared:
 
 def allgather(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
     out = elements(recvbuf, True, place.size)
-    x = own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    x = _own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
     return lambda ring: ring.allgather(x, out=out), x.dtype, len(x), len(out) // place.size
 
 
 def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
-    if not is_root(place, root):
+    if root != place.rank:
         x = elements(sendbuf, False)
         return lambda ring: ring.gather(x, root=root), x.dtype, len(x), None
     out = elements(recvbuf, True, place.size)
-    x = own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    x = _own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
     return lambda ring: ring.gather(x, root=root, out=out), x.dtype, len(x), len(out) // place.size
 
 
 def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
-    if not is_root(place, root):
+    if root != place.rank:
         out = elements(recvbuf, True)
         return lambda ring: ring.scatter(root=root, out=out), out.dtype, None, len(out)
     x = elements(sendbuf, False, place.size)
-    out = _root_output(recvbuf, own_block(place, x))
+    out = _root_output(recvbuf, _own_block(place, x))
     return lambda ring: ring.scatter(x, root=root, out=out), x.dtype, len(x) // place.size, len(out)
 
 
@@ -126,7 +127,7 @@ def allgatherv(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
 
 
 def gatherv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
-    if not is_root(place, root):
+    if root != place.rank:
         x = elements(sendbuf, False)
         return lambda ring: ring.gatherv(x, root=root), x.dtype, len(x), None
     out = uneven(recvbuf, True, place.size)
@@ -140,7 +141,7 @@ def gatherv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
 
 
 def scatterv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
-    if not is_root(place, root):
+    if root != place.rank:
         out = elements(recvbuf, True)
         return lambda ring: ring.scatterv(root=root, out=out), out.dtype, None, len(out)
     blocks = uneven(sendbuf, False, place.size)
@@ -162,7 +163,7 @@ def allreduce(place: Place, sendbuf: Any, recvbuf: Any, op: Any) -> Prepared:
 
 
 def reduce(place: Place, sendbuf: Any, recvbuf: Any, op: Any, root: int) -> Prepared:
-    if is_root(place, root):
+    if root == place.rank:
         x, out, name = _operands(sendbuf, recvbuf, op)
         return lambda ring: ring.reduce(x, name, root=root, out=out), x.dtype, len(x), len(x)
     x = elements(sendbuf, False)
@@ -223,7 +224,7 @@ def _exchange(place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blo
     return step, x.dtype, sent.counts, out.counts
 
 
-def own_block(place: Place, array: Array) -> Array:
+def _own_block(place: Place, array: Array) -> Array:
     count = len(array) // place.size
     return array[place.rank * count : (place.rank + 1) * count]
 
@@ -266,7 +267,7 @@ def _require_pair(x: Array, out: Array, count: int) -> None:
 
 
 def _reduction(op: Any, x: Array) -> ReductionName:
-    if (reduction := _REDUCTIONS.get((op.handle, x.dtype))) is not None:
+    if (reduction := REDUCTIONS.get(op.handle, {}).get(x.dtype)) is not None:
         return reduction
     if name := OPERATOR_NAMES.get(op.handle):
         raise Unsupported(f"mpicoll lacks {name} of {x.dtype}")

@@ -56,7 +56,7 @@ NUMBERS = {dtype: number for number, dtype in enumerate(dict.fromkeys(map(np.dty
 
 _DLPACK_CPU = 1
 _HAS_GPU = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dri")))
-NO_DTYPE = "the datatype is derived, or has no NumPy dtype"
+_NO_DTYPE = "the datatype is derived, or has no NumPy dtype"
 _SEQUENCES = (list, tuple)
 _DATATYPES = (MPI.Datatype, str)
 
@@ -163,16 +163,6 @@ def mixed(spec: Any, written: bool, size: int) -> Blocks:
     return uneven((buffer, lengths, integers(starts, size), MPI.BYTE), written, size)
 
 
-def is_derived(spec: Any) -> bool:
-    """Whether `spec` names a datatype that has no dtype. Much quicker than being refused."""
-    if (type(spec) is list or type(spec) is tuple) and spec:
-        datatype = spec[-1]
-        if (type(datatype) is list or type(datatype) is tuple) and datatype:  # One for each rank.
-            datatype = datatype[0]
-        return type(datatype) is MPI.Datatype and datatype.handle not in DTYPES and bool(datatype)
-    return False
-
-
 def integers(values: Any, size: int) -> list[int]:
     """`values`, which must be one integer for each rank."""
     found = [*map(index, values.tolist() if type(values) is np.ndarray else values)]
@@ -203,7 +193,7 @@ def _dtype(datatype: Any) -> DType:
     if type(datatype) is str:
         datatype = MPI.Datatype.fromcode(datatype)
     if (dtype := DTYPES.get(datatype.handle)) is None:
-        raise Unsupported(NO_DTYPE)
+        raise Unsupported(_NO_DTYPE)
     return dtype
 
 
@@ -257,7 +247,7 @@ def _import(tensor: Any, dtype: DType | None) -> Array:
     try:
         return np.frombuffer(memory, np.from_dlpack(tensor).dtype if dtype is None else BYTE)
     except Exception:  # NumPy lacks some of DLPack's types.
-        raise Unsupported(NO_DTYPE) from None
+        raise Unsupported(_NO_DTYPE) from None
 
 
 def _slice(array: Array, start: int, count: int) -> Array:

@@ -13,19 +13,17 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ..communicator import Communicator
 from ..dispatch.work import Work, first_to_end
-from ..transport.cores import MISS
 from . import extensions
-from .arrays import RING_OPERATORS
+from .arrays import REDUCTIONS
 from .calls import NONBLOCKING, Method
-from .route import INVALID, Route, beginners, routes
+from .route import INVALID, Route, routes
 from .starter import IS_UNSAFE, Starter
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
-_ONE_CALL = {"Barrier", "Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Reduce"}
-_ONE_CALL |= {"Allreduce", "Reduce_scatter_block", "Scan", "Exscan"}
 _UNCHANGING = (int, MPI.Op)
+_SHAREABLE = {*_UNCHANGING, np.ndarray, type(None), type(MPI.IN_PLACE)}
+_wait = MPI.Request.Wait
 _tags = itertools.count()
 
 
@@ -38,7 +36,9 @@ class CollectiveRequest(MPI.Request):
     def Wait(self, status: Any = None) -> Any:
         """Wait for the collective, running it on this thread if it has not begun."""
         self._lend_thread()
-        return _raising_own([self], super().Wait, status)
+        if self._work is not None and not self._errors:
+            return _wait(self, status)
+        return _raising_own([self], _wait, self, status)
 
     def wait(self, status: Any = None) -> None:
         """As `Wait`."""
@@ -53,71 +53,60 @@ class CollectiveRequest(MPI.Request):
             self._work.wait()
 
 
-class _Beginning(Communicator):
-    """In place of the ring, for a step that is one call: it gives what `Route.begin` does."""
-
-    def __init__(self, name: str, handle: int) -> None:
-        self._run = lambda *arguments: beginners[name][handle](*arguments)
-
-
-def start(route: Route, method: Method, arguments: tuple[Any, ...], begun: Any = None) -> Any:
+def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
     """Begin the nonblocking form of `method`, and return its request.
 
     It waits for other ranks only beside an extension, for `extensions.PATIENCE` at a time.
-    If `route.begin` has left it unfinished, `begun` is its `Work`.
     """
-    reason = None if begun else _seen_by_all(route, method, arguments)
-    if reason or ((call := route.prepare(method, arguments)) is INVALID and not begun):
+    reason = _seen_by_all(route, method, arguments)
+    if reason or (call := route.prepare(method, arguments)) is INVALID:
         return route.leave(NONBLOCKING[method.name], arguments, reason or INVALID, route.mpi)
     if route.spare is None:
         route.starter = Starter(route)
-    if begun is None and (route.posts_at_once or _begins_to_post(route, method, arguments)):
+    if route.posts_at_once or _begins_to_post(route, method, arguments):
         return route.leave(NONBLOCKING[method.name], arguments, extensions.LOADED, route.spare)
     if route.begin is None:
         allow_begin(route)
-    elif begun is None and method.name in _ONE_CALL and type(call) is tuple:
-        begun = call[0](_Beginning(method.name, route.mpi.handle))
-        if type(begun) is MPI.Request:
-            return begun
-        begun = None if begun is MISS else begun
+    route.offer_beginner(method)
+    return queue(route, method, arguments, lambda given: route.carry_out(method, given, call, True))
 
-    # MPI may yet get the call, after the program has changed its counts or freed its datatypes.
+
+def queue(
+    route: Route, method: Method, arguments: tuple[Any, ...], run: Callable[[Any], object]
+) -> Any:
+    """The request for `run(arguments)`, which happens in the background."""
     datatypes: list[Any] = []
-    named = zip(method.parameters, arguments, strict=True)
-    arguments = tuple([_freeze(value, datatypes, name.endswith("buf")) for name, value in named])
+    if "recvcounts" in method.parameters or not _SHAREABLE.issuperset(map(type, arguments)):
+        # MPI may yet get the call, after the program has changed its counts or freed its datatypes.
+        named = zip(method.parameters, arguments, strict=True)
+        arguments = tuple([_freeze(each, datatypes, name.endswith("buf")) for name, each in named])
     errors: list[Exception] = []
     myself, most_tags = _myself()
-    tag = next(_tags) % most_tags
-
-    def job() -> None:
-        try:
-            if starter is not None and starter.error is not None:
-                raise starter.error
-            if begun:
-                route.conclude(method, arguments, call, begun)
-            else:
-                route.carry_out(method, arguments, call, True)
-        except Exception as error:
-            errors.append(error)
+    tag, starter = next(_tags) % most_tags, route.starter
 
     def announce() -> None:
         for datatype in datatypes:
             datatype.free()
         myself.Send(_FAILURE if errors else _SUCCESS, 0, tag)
 
-    def job_and_announce() -> None:
+    def job() -> None:
         try:
-            job()
+            if starter is not None and starter.error is not None:
+                raise starter.error
+            run(arguments)
+        except Exception as error:
+            errors.append(error)
         finally:
-            announce()
+            if starter is None:
+                announce()
 
     request = CollectiveRequest(myself.Irecv(_ROOM, 0, tag))
     request._errors = errors
-    if (starter := route.starter) is not None:
+    if starter is not None:
         starter.submit(job, announce)
     else:
         assert route.ring is not None
-        request._work = route.ring._stream.submit(job_and_announce, None, True)
+        request._work = route.ring._stream.submit(job, None, True)
     return request
 
 
@@ -147,7 +136,6 @@ def allow_begin(route: Route) -> None:
         if not extensions.any_loaded():
             receive, nobody = _myself()[0].Irecv, MPI.PROC_NULL
             route.begin = route.ring._beginner(lambda _: receive(None, nobody))
-            route.review()
 
 
 @functools.cache
@@ -206,7 +194,7 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
         return "on Open MPI a communicator gets its ring only in a blocking collective"
     if reason := extensions.installed():
         return reason
-    if method.op_at and getattr(arguments[method.op_at], "handle", None) not in RING_OPERATORS:
+    if method.op_at and getattr(arguments[method.op_at], "handle", None) not in REDUCTIONS:
         return "mpicoll lacks the operator"
     return None
 

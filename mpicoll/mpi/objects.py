@@ -21,7 +21,7 @@ from ..dispatch.objects import (
 )
 from ..errors import MismatchError
 from ..reductions import in_pairs
-from .arrays import OPERATOR_NAMES, is_root
+from .arrays import OPERATOR_NAMES, as_root
 from .buffers import BYTE, Array
 from .calls import ON_OBJECTS
 from .route import DISAGREEMENTS, route_of, turns
@@ -39,7 +39,8 @@ def bcast(self: Any, obj: Any, root: int = 0) -> Any:
     if (turn := turns["bcast"].get(self.handle) or route_of(self).turn("bcast")) is None:
         return _leave(self, None, "bcast", obj, root)
     ring, lock = turn
-    x = _frombuffer(_dumps(obj), BYTE) if is_root(ring, root) else _NO_BYTES
+    root = as_root(ring, root)
+    x = _frombuffer(_dumps(obj), BYTE) if root == ring.rank else _NO_BYTES
     try:
         with lock:
             data = ring._run_for_mpi(BROADCAST_OBJECT, x, None, None, root, 0)
@@ -52,7 +53,7 @@ def gather(self: Any, sendobj: Any, root: int = 0) -> Any:
     if (turn := turns["gather"].get(self.handle) or route_of(self).turn("gather")) is None:
         return _leave(self, None, "gather", sendobj, root)
     ring, lock = turn
-    is_root(ring, root)
+    root = as_root(ring, root)
     x = _frombuffer(_dumps(sendobj), BYTE)
     try:
         with lock:
@@ -82,7 +83,8 @@ def scatter(self: Any, sendobj: Any, root: int = 0) -> Any:
     if (turn := turns["scatter"].get(self.handle) or route_of(self).turn("scatter")) is None:
         return _leave(self, None, "scatter", sendobj, root)
     ring, lock = turn
-    x, counts = _dump_all(ring.size, sendobj) if is_root(ring, root) else (_NO_BYTES, None)
+    root = as_root(ring, root)
+    x, counts = _dump_all(ring.size, sendobj) if root == ring.rank else (_NO_BYTES, None)
     try:
         with lock:
             data = ring._run_for_mpi(SCATTER_OBJECT, x, None, None, root, 0, None, None, counts)
@@ -144,9 +146,9 @@ def _reduce(comm: Any, name: str, finish: Callable[..., Any], obj: Any, op: Any,
         return _leave(comm, None, name, obj, op, *root)
     ring, lock = turn
     if root:
-        is_root(ring, *root)
+        root = (as_root(ring, *root),)
     operator = OPERATOR_NAMES.get(op.handle) if type(op) is MPI.Op else None
-    label = f"{name} {root[0].__index__() if root else ''} {operator}.".encode()
+    label = f"{name} {root[0] if root else ''} {operator}.".encode()
     most, nbytes = _MOST_BYTES // ring.size, getattr(obj, "nbytes", None)
     own = _dumps(obj) if rc.fast_reduce and not (type(nbytes) is int and nbytes > most) else b""
     x = _frombuffer(label + own if len(own) <= most else label, BYTE)

@@ -12,13 +12,13 @@ import numpy as np
 from mpi4py import MPI
 
 from ..communicator import Communicator
-from ..dispatch.work import Work, first_to_end
+from ..dispatch.work import first_to_end
 from ..errors import MismatchError, PeerError
 from ..settings import UNSET
-from ..transport.cores import miss
 from ..world import init
-from .arrays import Prepared
-from .buffers import NO_DTYPE, OPAQUE, Unsupported, is_derived
+from . import shortcuts
+from .arrays import Prepared, as_root
+from .buffers import OPAQUE, Unsupported
 from .calls import NONBLOCKING, ON_ARRAYS, ON_OBJECTS, Method
 from .extensions import LOADED, PATIENCE
 from .settlement import describe, settle
@@ -34,21 +34,14 @@ _MOST_RINGS = 128
 """Each ring takes two of MPI's communicators, of which MPICH has 2048 for the whole program."""
 
 
-class _Runners(dict[int, Callable[..., Any]]):
-    """Unlike `get`, a subscript lets no other thread run between the look-up and the call."""
-
-    def __missing__(self, handle: int) -> Callable[..., Any]:
-        return miss
-
-
 routes: dict[int, "Route"] = {}
 """By MPI handle, since many objects of mpi4py's can stand for one communicator."""
-direct = {name: _Runners() for name in ON_ARRAYS}
-"""By name and MPI handle, what runs a call on a ring that needs no vote and has no starter."""
+direct: dict[str, shortcuts.Runners] = {name: {} for name in ON_ARRAYS}
+"""By name, the runners of the communicators that have a ring and no starter."""
+beginners: dict[str, shortcuts.Runners] = {name: {} for name in ON_ARRAYS}
+"""Likewise for the nonblocking forms, where `Route.begin` is allowed and no vote is needed."""
 turns: dict[str, dict[int, tuple[Communicator, Any]]] = {name: {} for name in ON_OBJECTS}
 """Likewise for the lower-case calls, what `Route.turn` has given."""
-beginners = {name: _Runners() for name in ON_ARRAYS}
-"""Likewise for the nonblocking forms, each route's `begin`."""
 this_thread = threading.local()
 """Has `refusal` while the communicators that it uses are not the program's."""
 _is_ending = False
@@ -74,8 +67,8 @@ class Route:
         """A duplicate, on which a background thread calls MPI."""
         self.begin: Callable[..., Any] | None = None
         """Begins a nonblocking call in compiled code, if it can; see `nonblocking.allow_begin`."""
-        self._blocking = Poll(self.size, self._review_blocking)
-        self._background = Poll(self.size, self._review_background)
+        self._blocking = Poll(self.size, partial(self._forget, direct))
+        self._background = Poll(self.size, partial(self._forget, beginners))
 
     def run(self, method: Method, arguments: tuple[Any, ...]) -> Any:
         """Run a blocking collective."""
@@ -88,8 +81,19 @@ class Route:
             return self.leave(method, arguments, INVALID, self.mpi)
         if self.ring is None:
             self.open(self.mpi)
-            self.review()
+        handle, runners = self.mpi.handle, direct[method.name]
+        if self.ring is not None and handle not in runners:
+            runners[handle] = shortcuts.for_blocking(self.ring, method, self._blocking)
         return self.carry_out(method, arguments, call, False)
+
+    def offer_beginner(self, method: Method) -> None:
+        """Let the next nonblocking calls of this name go to `begin`, if that is allowed."""
+        handle, runners, ring = self.mpi.handle, beginners[method.name], self.ring
+        if ring is not None and (begin := self.begin) is not None and handle not in runners:
+            runners[handle] = shortcuts.for_nonblocking(ring, method, begin, runners, handle)
+            # Checked afterwards, as the ring's thread may change these at any moment.
+            if self.begin is None or self.refusal or method.name in self._background.doubts:
+                runners.pop(handle, None)
 
     def turn(self, name: str) -> tuple[Communicator, Any] | None:
         """The ring for a lower-case call and the lock to hold, or None if MPI is to run it."""
@@ -98,7 +102,6 @@ class Route:
                 self.join_starter()
             if self.ring is None and not self.refusal:
                 self.open(self.mpi)
-                self.review()
         if self.ring is None or self.refusal:
             return None
         turns[name][self.mpi.handle] = self.ring, lock
@@ -107,13 +110,12 @@ class Route:
     def join_starter(self) -> None:
         self.starter.join()
         self.starter = None
-        self.review()
 
     def prepare(self, method: Method, arguments: tuple[Any, ...]) -> Prepared | str:
         """The call for the ring, or why this rank has none. Local."""
-        if arguments and is_derived(arguments[0]) and method.name in ON_ARRAYS:
-            return NO_DTYPE
         try:
+            if method.root_at:  # It is always the last.
+                arguments = *arguments[:-1], as_root(self, arguments[-1])
             return method.prepare(self, *arguments)
         except Unsupported as reason:
             return str(reason)
@@ -133,7 +135,7 @@ class Route:
             reason = rest = None
             try:
                 if type(call) is str or method.name in poll.doubts:
-                    reason = poll.vote(ring, method, arguments, call)
+                    reason = poll.vote_on(ring, method, arguments, call)
                 if reason is None:
                     rest = call[0](ring)
             except DISAGREEMENTS as error:
@@ -150,13 +152,17 @@ class Route:
         reason = self._settle(self._blocking, method, arguments, call, error)
         return self.leave(method, arguments, reason, self.mpi)
 
-    def conclude(
-        self, method: Method, arguments: tuple[Any, ...], call: Any, begun: Work[Any]
-    ) -> None:
-        """In the background, `recover` a call from `begin` if it has ended in such an error."""
+    def conclude(self, method: Method, begun: Any, arguments: tuple[Any, ...]) -> None:
+        """In the background, go on from what `begin` gave: a `Work`, or the ring's arguments."""
+        assert self.ring is not None
+        is_waiting = type(begun) is tuple
+        if is_waiting and (self.is_beside_extension or method.name in self._background.doubts):
+            self.carry_out(method, arguments, self.prepare(method, arguments), True)
+            return
         try:
-            begun.wait()
+            self.ring._stream.call(self.ring._engine.run, *begun) if is_waiting else begun.wait()
         except DISAGREEMENTS as error:
+            call = self.prepare(method, arguments)
             reason = self._settle(self._background, method, arguments, call, error)
             self._leave_later(method, arguments, reason)
 
@@ -176,7 +182,7 @@ class Route:
 
     def forget_begin(self) -> None:
         self.begin = None
-        self._review_background()
+        self._forget(beginners)
 
     def _keep_off_ring(self) -> None:
         self.is_beside_extension = True
@@ -198,39 +204,28 @@ class Route:
         ring = init(mpi, timeout=UNSET if os.getenv("MPICOLL_TIMEOUT") else None)
         _watch_finalize()
         others = sum(route.ring is not None for route in tuple(routes.values()))
-        if ring.allreduce(others, "max") < _MOST_RINGS:
-            self.ring, self.spare = ring, self.spare or ring._ring.family.mpi.Dup()
+        private = ring._ring.family.mpi
+        # All ranks are here, and the ring would first have to plan the call.
+        if most_of(private, others) < _MOST_RINGS:
+            self.ring, self.spare = ring, self.spare or private.Dup()
         else:
             ring.close()
             self.refusal = f"{_MOST_RINGS} other communicators have rings"
 
-    def review(self) -> None:
-        """Bring `direct`, `beginners` and `turns` up to date."""
-        self._review_blocking()
-        self._review_background()
-        for table in turns.values():
-            table.pop(self.mpi.handle, None)
+    def forget_shortcuts(self) -> None:
+        for tables in (direct, beginners, turns):
+            self._forget(tables)
 
-    def _review_blocking(self) -> None:
-        self._enter(direct, self.ring and self.ring._run_for_mpi, self._blocking)
-
-    def _review_background(self) -> None:
-        self._enter(beginners, self.begin, self._background)
-
-    def _enter(self, tables: Mapping[str, dict[int, Any]], value: Any, poll: Poll) -> None:
+    def _forget(self, tables: Mapping[str, dict[int, Any]]) -> None:
         handle = self.mpi.handle
-        is_open = routes.get(handle) is self and not (self.refusal or self.starter)
-        for name, table in tables.items():
-            if is_open and value is not None and name not in poll.doubts:
-                table[handle] = value
-            else:
-                table.pop(handle, None)
+        for table in tables.values():
+            table.pop(handle, None)
 
     def close(self) -> None:
         """Finish the nonblocking calls, and give up the ring."""
         if routes.get(self.mpi.handle) is self:
             del routes[self.mpi.handle]
-            self.review()
+            self.forget_shortcuts()
             if self.starter is not None:
                 self.starter.join()
             if self.ring is not None:
@@ -247,6 +242,13 @@ class Route:
         reason = settle(self.ring, describe(method, arguments, call))
         poll.doubt(method.name)
         return reason
+
+
+def most_of(comm: Any, number: int) -> int:
+    """The greatest of the ranks' numbers, by MPI itself."""
+    found = np.array([number], np.intc)
+    ON_ARRAYS["Allreduce"].on_mpi(comm, MPI.IN_PLACE, found, MPI.MAX)
+    return int(found[0])
 
 
 def close_route(comm: Any) -> None:
@@ -301,4 +303,4 @@ def _end() -> None:
     _is_ending = True
     for route in tuple(routes.values()):
         route.refusal, route.starter = route.refusal or _ENDING, None
-        route.review()
+        route.forget_shortcuts()

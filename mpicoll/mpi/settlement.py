@@ -1,8 +1,9 @@
 """After the ranks' agreement has failed: is the program wrong, or is the call one for MPI?"""
 
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 from ..communicator import Communicator
+from ..dtypes import DType
 from ..errors import MismatchError, name_ranks
 from .arrays import OPERATOR_NAMES, Counts, Prepared
 from .buffers import BYTE
@@ -37,21 +38,24 @@ class Description(NamedTuple):
 def describe(method: Method, arguments: tuple[Any, ...], call: Prepared | str) -> Description:
     """`call` is what `method.prepare` gave, or why it gave nothing."""
     root = op = None
-    if method.root_at and isinstance(arguments[method.root_at], SupportsIndex):
-        root = arguments[method.root_at].__index__()
+    if method.root_at:
+        root = int(arguments[method.root_at])
     if method.op_at:
         op = OPERATOR_NAMES.get(getattr(arguments[method.op_at], "handle", 0), "custom")
     if isinstance(call, str):
         return Description(method.name, root, op, call)
     _, dtype, sent, received = call
-    data = str(dtype), dtype.itemsize, sent, received, has_type(method, call)
+    data = str(dtype), dtype.itemsize, sent, received, has_type(method, dtype, has_data(call))
     return Description(method.name, root, op, None, *data)
 
 
-def has_type(method: Method, call: Prepared) -> bool:
+def has_data(call: Prepared) -> bool:
+    return _any(call[2]) or _any(call[3])
+
+
+def has_type(method: Method, dtype: DType, has_data: bool) -> bool:
     """Whether the others' datatypes must match. In a move bytes match any, as does no data."""
-    _, dtype, sent, received = call
-    return (_any(sent) or _any(received)) and (method.op_at is not None or dtype != BYTE)
+    return has_data and (method.op_at is not None or dtype != BYTE)
 
 
 def settle(ring: Communicator, mine: Description) -> str:

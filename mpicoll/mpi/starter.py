@@ -3,15 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
 from ..transport.waiting import Backoff
 from . import extensions
-from .calls import ON_ARRAYS
-from .route import Route
+from .route import Route, most_of
 
 IS_UNSAFE = MPI.get_vendor()[0] == "Open MPI"
 """Its Idup goes on making collectives on the communicator, which then meet the program's. Nor
@@ -73,12 +70,6 @@ class Starter:
             while not self._duplicating.Test():
                 backoff.idle("the first collective of a communicator")
             route.open(route.spare)
-            route.is_beside_extension = _anyone(route.spare, self._has_extension)
+            route.is_beside_extension = bool(most_of(route.spare, self._has_extension))
         except Exception as error:
             self.error = error
-
-
-def _anyone(comm: Any, is_so: bool) -> bool:
-    found = np.array([is_so], np.intc)
-    ON_ARRAYS["Allreduce"].on_mpi(comm, MPI.IN_PLACE, found, MPI.MAX)
-    return bool(found[0])

@@ -39,14 +39,21 @@ def wrapped(plain):
 @pytest.fixture
 def left(MPI, monkeypatch):
     """The names of the calls that go to MPI."""
+    from mpicoll.mpi.methods import METHODS
     from mpicoll.mpi.route import Route
 
     def leave(route, method, *rest):
         names.append(method.name)
         return real(route, method, *rest)
 
+    def noting(name, on_mpi):
+        return lambda *arguments: names.append(name) or on_mpi(*arguments)
+
     names, real = [], Route.leave
     monkeypatch.setattr(Route, "leave", leave)
+    for name, method in METHODS.items():
+        if "on_mpi" in (scope := method.__globals__) and name.lower() != "barrier":
+            monkeypatch.setitem(scope, "on_mpi", noting(name, scope["on_mpi"]))
     return names
 
 
@@ -131,10 +138,12 @@ def test_a_loop_left_to_mpi_is_settled_once_and_votes_end(MPI, plain, monkeypatc
         x = np.arange(4.0) + comm.rank
         comm.Bcast([x, MPI.BYTE] if comm.rank else x)
         assert x.tolist() == [0, 1, 2, 3]
-    assert (settled, comm.handle in route.direct["Bcast"]) == ([1], False)
-    for _ in range(3):
-        comm.Bcast(x)
-    assert comm.handle in route.direct["Bcast"]
+    poll = route.routes[comm.handle]._blocking
+    assert (settled, poll.doubts) == ([1], {"Bcast": 3})
+    for turn in range(5):
+        comm.Bcast(x := np.arange(4.0) + comm.rank + turn)
+        assert x.tolist() == (np.arange(4.0) + turn).tolist()
+    assert (settled, poll.doubts) == ([1], {})
     comm.Free()
 
 
@@ -175,6 +184,7 @@ def test_ranks_that_differ_get_a_mismatch_and_can_go_on(MPI, wrapped):
             ("op=LOR", lambda: c.Allreduce(x, out, MPI.LOR if odd else MPI.SUM)),
             ("root=1", lambda: c.Reduce(x, out, root=int(odd))),
             ("root=1", lambda: c.Bcast([out, pair], int(odd))),
+            ("op=MIN", lambda: c.Allreduce([x, pair], [out, pair], MPI.MIN if odd else MPI.SUM)),
             ("sends 3 float64", lambda: c.Gather(x[:3], out)),
             ("sends 5 float64", lambda: c.Allgatherv(x[: 4 + odd], [out, [4] * size])),
             ("receives 3 float64", lambda: c.Scatter(x, out[odd:4])),
@@ -413,13 +423,24 @@ def test_a_begun_call_meets_a_mismatch_or_a_rank_that_needs_mpi(MPI, plain, left
     comm.Free()
 
 
-def test_a_call_that_is_left_to_mpi_does_not_slow_the_others(MPI, plain, monkeypatch):
-    from mpicoll.mpi.route import Route
+def test_calls_that_all_ranks_leave_to_mpi_need_no_python_and_slow_no_others(
+    MPI, plain, left, monkeypatch
+):
+    from mpicoll.mpi import route
 
-    comm, x = mpicoll.mpi.wrap(plain).Dup(), np.ones(2)
-    with committed(MPI.DOUBLE.Create_contiguous(2)) as pair:
-        comm.Bcast([x, pair])
-    monkeypatch.delattr(Route, "run")
-    comm.Allreduce(MPI.IN_PLACE, x)
-    assert x.tolist() == [comm.size] * 2
+    comm, x = mpicoll.mpi.wrap(plain).Dup(), np.zeros(2, "i")
+    if (ring := comm.Barrier() or route.routes[comm.handle].ring).backend == "reference":
+        comm.Free()
+        pytest.skip(f"{ring} has no compiled code")
+    with committed(MPI.INT.Create_contiguous(2)) as pair:
+        for turn in range(3):
+            for spec in ([x, pair], x):
+                x[:] = comm.rank + turn
+                comm.Bcast(spec)
+                assert x.tolist() == [turn] * 2
+            x[:] = comm.rank, 7
+            comm.Allreduce(MPI.IN_PLACE, x, MPI.LAND)
+            assert x.tolist() == [0, 1]
+            monkeypatch.setattr(route.Route, "run", None)
+    assert (left, route.routes[comm.handle]._blocking.doubts) == (["Bcast", "Allreduce"] * 3, {})
     comm.Free()

@@ -88,6 +88,7 @@ class Recorder:
         """Before the methods are installed."""
         from mpi4py import MPI
 
+        from ...mpi import shortcuts
         from ...mpi.installation import replace
         from ...mpi.methods import METHODS
         from ...mpi.route import Route
@@ -119,7 +120,8 @@ class Recorder:
             setattr(Route, name, wrapper)
         Starter._settle = self._hidden(Starter._settle)  # type: ignore[method-assign]
         Family.__init__ = self._hidden(Family.__init__)  # type: ignore[method-assign]
-        # Calls that begin in compiled code would go unrecorded.
+        # Calls that compiled code begins, or leaves to MPI, would go unrecorded.
+        shortcuts.runs_votes = False
         Communicator._beginner = lambda *_: miss  # type: ignore[method-assign]
         left_as = set(METHODS) - {"Free", "Disconnect"}
         for name in left_as:

@@ -21,7 +21,7 @@ from ..channel import LATE, Channel, Early, Lists, barrier_call, call_from
 from ..prepared import ANNOUNCED_WORDS, MOST_AXES, PlanCache
 from ..routing import NOTE_WORDS, PART_WORDS, size_class
 from ..summation import Summation
-from . import kernel_names, library, mapping, regions, tensors
+from . import kernel_names, library, mapping, mpi4py_calls, regions, tensors
 from .geometry import whole_pages
 from .link import open_pipes
 from .schedules import SIZE_CLASSES, PlanTable, Workspace
@@ -109,6 +109,9 @@ class NativeBackend(Channel):
         adapters = arrays.adapters if early is LATE else arrays.prompt_adapters
         owner = (self._words, run, in_turn, *early, *cache, adapters, counts, rows, self)
         return library.load().bind("dispatch", owner)
+
+    def mpi4py_runner(self, numbers: dict[str, int], objects: dict[str, Any]) -> Callable[..., Any]:
+        return mpi4py_calls.bind(numbers, objects)
 
     @cached_property
     def is_offer_met(self) -> Callable[[], bool]:

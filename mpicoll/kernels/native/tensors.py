@@ -15,7 +15,7 @@ from .records import _record, words_of
 READER, FALLBACK, DTYPES, TANGENTS, LEVEL, GRAD_FN, IS_NEG, STORAGE_OFFSET = range(8)
 """The items of the tuple that `view_tensor` is bound to."""
 MOST_TENSOR_AXES = 16
-NEW_FROM_DESCR, _SET_BASE = 94, 282
+NEW_FROM_DESCR, SET_BASE = 94, 282
 _DLPACK_MAJOR, _DESCRIBE = 1, 5
 _CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)(
@@ -69,7 +69,7 @@ def accelerate(framework: Torch) -> None:
     def bound(fallback: Callable[[Any], Any], is_flat: bool) -> Any:
         steps = np.empty(MOST_TENSOR_AXES, np.int64)
         reader = TensorReader(steps=steps.ctypes.data, is_flat=is_flat, describe=table[_DESCRIBE])
-        reader.new_array, reader.set_base = map(numpy_function, (NEW_FROM_DESCR, _SET_BASE))
+        reader.new_array, reader.set_base = map(numpy_function, (NEW_FROM_DESCR, SET_BASE))
         reader.tensor, reader.parameter = id(torch.Tensor), id(torch.nn.Parameter)
         reader.ndarray, reader.none, reader.false = map(id, (np.ndarray, None, False))
         words, tangents = words_of(reader), vars(torch.autograd.forward_ad)

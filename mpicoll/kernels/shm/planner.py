@@ -96,7 +96,8 @@ class SegmentPlanner:
         size, cost = self._size, _HALF_COST if plan.widen else 1
         if plan.whole and self._has_tree and plan.block <= self._threshold(TILE_BYTES, 2):
             return UP_THE_TREE
-        is_long = plan.block * size > self._threshold(_REDUNDANT_BYTES * self._scale // cost, 2)
+        most = self._threshold(_REDUNDANT_BYTES * self._scale // cost, 2)
+        is_long = plan.block * (size - 1) > most
         # Of two ranks, one reduces to the root while the other is already copying the next chunk.
         if plan.whole and is_long and (size > 2 or not plan.to_root):
             return IN_SLICES

@@ -42,16 +42,20 @@ from .objects import (
     WRAP,
     are_equal,
     dtype_of,
+    error_matches,
     field,
     get,
     hash_of,
     index_of,
     item,
+    item_of,
     ndim_of,
+    new_list,
     pending_error,
     release,
     set_item,
     shape_of,
+    size_of,
     vectorcall,
     viewed,
 )
@@ -72,11 +76,7 @@ from .waiting import abandon, tell_peers_why
 
 _new_invocation, _as_invocation = on_stack(Invocation), view_as(Invocation)
 _slot_of = shared(slot_of)
-_size_of = external("PySequence_Size", 1)
-_item_of = external("PySequence_GetItem", 2)
-_new_list = external("PyList_New", 1)
 _as_tuple = external("PyList_AsTuple", 1)
-_error_matches = external("PyErr_ExceptionMatches", 1)
 
 
 @compiled
@@ -93,10 +93,10 @@ def _option(host: Host, current: Invocation, value: int) -> int:
 def _read_counts(work: Workspace, host: Host, counts: int) -> bool:
     kind = type_of(counts)
     is_sequence = kind == host.list or kind == host.tuple or kind == host.ndarray
-    if not is_sequence or _size_of(counts) != work.size:
+    if not is_sequence or size_of(counts) != work.size:
         return False
     for peer in range(work.size):
-        count = _item_of(counts, peer)
+        count = item_of(counts, peer)
         store(work.counts, peer, -1 if count == 0 else index_of(count, 0))
         decref(count)
         if load(work.counts, peer) < 0:
@@ -254,7 +254,7 @@ def _answer(work: Workspace, host: Host, current: Invocation) -> int:
         result = give(host.none)
     if current.return_counts != work.true or result == 0:
         return result
-    pair, rows = _new_list(2), _new_list(work.size)
+    pair, rows = new_list(2), new_list(work.size)
     if pair == 0 or rows == 0:
         return 0
     for peer in range(work.size):
@@ -287,7 +287,7 @@ def _run(work: Workspace, host: Host, current: Invocation) -> int:
         return 0
     if pending_error():
         # Python will meet the same error, and tell the other ranks. Ctrl-C would not come again.
-        if _error_matches(work.exception) & 1 == 0:
+        if error_matches(work.exception) & 1 == 0:
             if current.has_met:
                 abandon(host)
             return 0

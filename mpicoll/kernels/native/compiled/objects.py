@@ -20,9 +20,13 @@ hash_of = external("PyObject_Hash", 1)
 vectorcall = external("PyObject_Vectorcall", 4)
 pending_error = external("PyErr_Occurred", 0)
 index_of = external("PyNumber_AsSsize_t", 2)
+size_of = external("PySequence_Size", 1)
+item_of = external("PySequence_GetItem", 2)
+new_list = external("PyList_New", 1)
+error_matches = external("PyErr_ExceptionMatches", 1)
 _compare = external("PyObject_RichCompareBool", 3)
 _EQUAL = 2
-_TUPLE_ITEMS = tuple.__basicsize__
+_TUPLE_LENGTH, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 
 
 def _call_at(b: Builder, function: Any, *arguments: Any) -> Any:
@@ -48,6 +52,11 @@ def new_from_descr(
 def field(values: int, index: int) -> int:
     """A borrowed reference to an item of a tuple."""
     return load(values + _TUPLE_ITEMS, index)
+
+
+@compiled
+def tuple_length(values: int) -> int:
+    return load(values + _TUPLE_LENGTH, 0)
 
 
 @compiled

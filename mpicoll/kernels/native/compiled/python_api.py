@@ -7,7 +7,7 @@ from .machine import load, load_int32
 _BODY = object.__basicsize__
 _TYPE = _BODY // WORD - 1
 _DATA, _NDIM, _DIMENSIONS, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_TYPE + 1, _TYPE + 8)
-_CONTIGUOUS, _WRITEABLE = 0x1, 0x400
+_CONTIGUOUS, _FORTRAN, _WRITEABLE = 0x1, 0x2, 0x400
 
 incref = external("Py_IncRef", 1)
 decref = external("Py_DecRef", 1)
@@ -44,6 +44,12 @@ def length_of(array: int) -> int:
 @compiled
 def is_contiguous(array: int) -> bool:
     return load_int32(array + _FLAGS * WORD) & _CONTIGUOUS != 0
+
+
+@compiled
+def is_dense(array: int) -> bool:
+    """Whether it is contiguous in C's order or in Fortran's."""
+    return load_int32(array + _FLAGS * WORD) & (_CONTIGUOUS | _FORTRAN) != 0
 
 
 @compiled

@@ -1,0 +1,202 @@
+"""mpi4py's usual buffer specifications, as flat arrays. `mpi.buffers` reads all the others.
+
+A function that fails may leave an error set. `kept` is a `Words` with the references to release.
+"""
+
+from ..mpi4py_calls import DTYPE, ITEMSIZE, Reader, Spec, Words
+from .language import compiled, external, on_stack
+from .machine import load, store
+from .objects import (
+    call_pointer,
+    dtype_of,
+    field,
+    get,
+    get_by_number,
+    index_of,
+    item_of,
+    ndim_of,
+    new_from_descr,
+    new_list,
+    set_item,
+    shape_of,
+    size_of,
+    tuple_length,
+)
+from .python_api import (
+    call_with,
+    data_of,
+    decref,
+    from_integer,
+    give,
+    is_dense,
+    is_writeable,
+    length_of,
+    to_integer,
+    type_of,
+)
+
+new_words = on_stack(Words)
+_tuple_of = external("PySequence_Tuple", 1)
+
+
+@compiled
+def keep(kept: int, value: int) -> int:
+    """Takes over `value`, which may be 0."""
+    if value != 0:
+        store(kept, 0, load(kept, 0) + 1)
+        store(kept, load(kept, 0), value)
+    return value
+
+
+@compiled
+def handle_of(reader: Reader, value: int) -> int:
+    return load(value + reader.handle_offset, 0) & reader.handle_mask
+
+
+@compiled
+def _is_sequence(reader: Reader, value: int) -> bool:
+    return type_of(value) == reader.list or type_of(value) == reader.tuple
+
+
+@compiled
+def _read_datatype(reader: Reader, kept: int, buffer: Spec, datatype: int) -> bool:
+    if reader.has_types and _is_sequence(reader, datatype) and size_of(datatype) > 0:
+        datatype = keep(kept, item_of(datatype, 0))
+    if datatype == 0 or type_of(datatype) != reader.datatype_type:
+        return datatype == reader.none
+    handle = handle_of(reader, datatype)
+    if handle != reader.last_datatype:
+        reader.last_datatype, reader.its_element = handle, get_by_number(reader.datatypes, handle)
+    buffer.element, buffer.is_derived = reader.its_element, reader.its_element == 0
+    return buffer.element != 0 and buffer.element != reader.none
+
+
+@compiled
+def unpack(reader: Reader, kept: int, buffer: Spec, spec: int) -> bool:
+    """Take `spec` apart. Returns False only with an error."""
+    buffer.array, buffer.count, buffer.displacement = spec, reader.none, reader.none
+    if not _is_sequence(reader, spec):
+        buffer.is_known = 1
+        return True
+    fields = keep(kept, _tuple_of(spec))
+    if fields == 0 or not 2 <= tuple_length(fields) <= 4:
+        return fields != 0
+    length = tuple_length(fields)
+    buffer.array, datatype = field(fields, 0), field(fields, length - 1)
+    if length == 2 and type_of(datatype) != reader.datatype_type and not reader.has_types:
+        buffer.count, datatype = datatype, reader.none
+    elif length > 2:
+        buffer.count = field(fields, 1)
+    buffer.is_known = _read_datatype(reader, kept, buffer, datatype)
+    if length == 4:
+        buffer.displacement = field(fields, 2)
+    elif type_of(buffer.count) == reader.tuple:
+        pair = buffer.count
+        if tuple_length(pair) == 2:
+            buffer.count, buffer.displacement = field(pair, 0), field(pair, 1)
+        else:
+            buffer.is_known = 0
+    return True
+
+
+@compiled
+def _view(reader: Reader, kept: int, buffer: Spec, is_written: bool) -> bool:
+    """Find the array, and how many elements of the datatype it holds."""
+    array = buffer.array
+    if type_of(array) != reader.ndarray:
+        viewer = get(reader.viewers, type_of(array))
+        array = buffer.array = keep(kept, call_with(viewer, array)) if viewer else 0
+    if array == 0 or not is_dense(array) or (is_written and not is_writeable(array)):
+        return False
+    stored = reader.last_element
+    if stored == 0 or field(stored, DTYPE) != dtype_of(array):
+        stored = reader.last_element = get(reader.elements, dtype_of(array))
+        if stored == 0:
+            return False
+    buffer.length, buffer.itemsize = 1, to_integer(field(stored, ITEMSIZE))
+    for axis in range(ndim_of(array)):
+        buffer.length *= load(shape_of(array), axis)
+    if buffer.element == 0 or buffer.element == stored:
+        buffer.element = stored
+        return True
+    nbytes = buffer.length * buffer.itemsize
+    buffer.itemsize = to_integer(field(buffer.element, ITEMSIZE))
+    buffer.length = nbytes // buffer.itemsize
+    return nbytes % buffer.itemsize == 0
+
+
+@compiled
+def _integer_at(values: int, index: int) -> int:
+    value = item_of(values, index)
+    number = -1 if value == 0 else index_of(value, 0)
+    decref(value)
+    return number
+
+
+@compiled
+def _has_one_each(reader: Reader, values: int) -> bool:
+    is_sequence = _is_sequence(reader, values) or type_of(values) == reader.ndarray
+    return is_sequence and size_of(values) == reader.size
+
+
+@compiled
+def cut(reader: Reader, kept: int, buffer: Spec, counts: int, starts: int) -> bool:
+    """Narrow it to uneven blocks, which must lie in order with no gaps."""
+    has_starts = starts != reader.none
+    if not _has_one_each(reader, counts) or (has_starts and not _has_one_each(reader, starts)):
+        return False
+    end = first = _integer_at(starts, 0) if has_starts else 0
+    buffer.counts = keep(kept, new_list(reader.size)) if first >= 0 else 0
+    if buffer.counts == 0:
+        return False
+    for peer in range(reader.size):
+        if has_starts and _integer_at(starts, peer) != end:
+            return False
+        count = _integer_at(counts, peer)
+        number = from_integer(count) if 0 <= count <= buffer.length - end else 0
+        if number == 0:
+            return False
+        set_item(buffer.counts, peer, number)
+        if peer == reader.rank:
+            buffer.own_start, buffer.own_length = buffer.start + end, count
+        end += count
+    buffer.start, buffer.length = buffer.start + first, end - first
+    return True
+
+
+@compiled
+def locate(reader: Reader, kept: int, buffer: Spec, has_blocks: bool, is_written: bool) -> bool:
+    """Find the elements that an unpacked buffer names."""
+    if not (buffer.is_known and _view(reader, kept, buffer, is_written)):
+        return False
+    if has_blocks and reader.uneven:
+        return cut(reader, kept, buffer, buffer.count, buffer.displacement)
+    blocks = reader.size if has_blocks else 1
+    if buffer.displacement != reader.none:
+        buffer.start = index_of(buffer.displacement, 0)
+        if not 0 <= buffer.start <= buffer.length:
+            return False
+        buffer.length -= buffer.start
+    each = buffer.length // blocks
+    if buffer.count != reader.none:
+        count = index_of(buffer.count, 0)
+        if not 0 <= count <= each:
+            return False
+        each, buffer.length = count, count * blocks
+    buffer.own_start = buffer.start + (reader.rank * each if has_blocks else 0)
+    buffer.own_length = each
+    return each * blocks == buffer.length
+
+
+@compiled
+def flat(reader: Reader, kept: int, buffer: Spec, start: int, length: int) -> int:
+    """So many of its elements as a vector, or 0."""
+    array, dtype = buffer.array, field(buffer.element, DTYPE)
+    if ndim_of(array) == 1 and dtype_of(array) == dtype and length_of(array) == length:
+        return array
+    shape, data = new_words(), data_of(array) + start * buffer.itemsize
+    store(shape, 0, length)
+    view = new_from_descr(reader.new_array, reader.ndarray, give(dtype), 1, shape, 0, data)
+    if view != 0:
+        call_pointer(reader.set_base, view, give(array))
+    return keep(kept, view)
