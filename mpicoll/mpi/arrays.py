@@ -10,7 +10,18 @@ from mpi4py import MPI
 from ..communicator import Communicator
 from ..dtypes import BFLOAT16, DType, ReductionName
 from ..errors import MismatchError
-from .buffers import BYTE, NUMBERS, Array, Blocks, Unsupported, elements, integers, mixed, uneven
+from .buffers import (
+    BYTE,
+    NUMBERS,
+    Array,
+    Blocks,
+    Unsupported,
+    elements,
+    integers,
+    is_in_place,
+    mixed,
+    uneven,
+)
 
 Counts = int | list[int] | None
 Prepared = tuple[Callable[[Communicator], Any], DType, Counts, Counts]
@@ -85,7 +96,7 @@ def bcast(place: Place, buf: Any, root: int) -> Prepared:
 
 def allgather(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
     out = elements(recvbuf, True, place.size)
-    x = _own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    x = _own_block(place, out) if is_in_place(sendbuf) else _input(sendbuf, out)
     return lambda ring: ring.allgather(x, out=out), x.dtype, len(x), len(out) // place.size
 
 
@@ -94,7 +105,7 @@ def gather(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
         x = elements(sendbuf, False)
         return lambda ring: ring.gather(x, root=root), x.dtype, len(x), None
     out = elements(recvbuf, True, place.size)
-    x = _own_block(place, out) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    x = _own_block(place, out) if is_in_place(sendbuf) else _input(sendbuf, out)
     return lambda ring: ring.gather(x, root=root, out=out), x.dtype, len(x), len(out) // place.size
 
 
@@ -110,13 +121,13 @@ def scatter(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
 def alltoall(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
     size = place.size
     out = elements(recvbuf, True, size)
-    x = out if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out, size)
+    x = out if is_in_place(sendbuf) else _input(sendbuf, out, size)
     return lambda ring: ring.alltoall(x, out=out), x.dtype, len(x) // size, len(out) // size
 
 
 def allgatherv(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
     out = uneven(recvbuf, True, place.size)
-    in_place = sendbuf is IN_PLACE or sendbuf is None
+    in_place = is_in_place(sendbuf)
     x = out.block(place.rank) if in_place else _input(sendbuf, out)
 
     def step(ring: Communicator) -> Any:
@@ -131,7 +142,7 @@ def gatherv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
         x = elements(sendbuf, False)
         return lambda ring: ring.gatherv(x, root=root), x.dtype, len(x), None
     out = uneven(recvbuf, True, place.size)
-    x = out.block(root) if sendbuf is IN_PLACE or sendbuf is None else _input(sendbuf, out)
+    x = out.block(root) if is_in_place(sendbuf) else _input(sendbuf, out)
 
     def step(ring: Communicator) -> Any:
         _, counts = ring.gatherv(x, root=root, out=out.joined, return_counts=True)
@@ -214,7 +225,7 @@ def reduce_scatter(place: Place, sendbuf: Any, recvbuf: Any, recvcounts: Any, op
 
 def _exchange(place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blocks]) -> Prepared:
     out = parse(recvbuf, True, place.size)
-    sent = out if sendbuf is IN_PLACE or sendbuf is None else parse(sendbuf, False, place.size)
+    sent = out if is_in_place(sendbuf) else parse(sendbuf, False, place.size)
     x = _alike(sent.pack(), out)
 
     def step(ring: Communicator) -> Any:
@@ -235,7 +246,7 @@ def _input(sendbuf: Any, out: Array | Blocks, blocks: int = 1) -> Array:
 
 def _root_output(recvbuf: Any, own: Array) -> Array:
     """Where the root of a scatter puts its `own` block."""
-    if recvbuf is IN_PLACE or recvbuf is None:
+    if is_in_place(recvbuf):
         return own if own.flags.writeable else np.empty_like(own)
     return _alike(elements(recvbuf, True), own)
 
@@ -256,7 +267,7 @@ def _fill(ring: Communicator, out: Blocks, counts: list[int]) -> None:
 
 def _operands(sendbuf: Any, recvbuf: Any, op: Any) -> tuple[Array, Array, ReductionName]:
     x = out = elements(recvbuf, True)
-    if sendbuf is not IN_PLACE and sendbuf is not None:
+    if not is_in_place(sendbuf):
         _require_pair(x := elements(sendbuf, False), out, len(out))
     return x, out, _reduction(op, x)
 

@@ -156,19 +156,25 @@ def mixed(spec: Any, written: bool, size: int) -> Blocks:
         buffer, (counts, starts), datatypes = spec
     else:
         buffer, counts, starts, datatypes = spec
-    widths = [_dtype(datatype).itemsize for datatype in datatypes]
+    widths = [_dtype(datatypes[rank]).itemsize for rank in range(len(datatypes))]
     if counts is None and starts is None:
         counts, starts = [1] * size, [0] * size
     lengths = [n * width for n, width in zip(integers(counts, size), widths, strict=True)]
     return uneven((buffer, lengths, integers(starts, size), MPI.BYTE), written, size)
 
 
+def is_in_place(spec: Any) -> bool:
+    if isinstance(spec, _SEQUENCES):
+        return len(spec) > 1 and spec[0] is MPI.IN_PLACE
+    return spec is MPI.IN_PLACE or spec is None
+
+
 def integers(values: Any, size: int) -> list[int]:
     """`values`, which must be one integer for each rank."""
-    found = [*map(index, values.tolist() if type(values) is np.ndarray else values)]
-    if len(found) != size:
+    if len(values) != size:
         raise ValueError("not one for each rank")
-    return found
+    values = values.tolist() if type(values) is np.ndarray else values
+    return [index(values[rank]) for rank in range(size)]  # A dict will do too.
 
 
 def _is_integer(value: Any) -> bool:
@@ -190,7 +196,7 @@ def _fields(spec: Sequence[Any], pairs: Any) -> Sequence[Any]:
 
 
 def _dtype(datatype: Any) -> DType:
-    if type(datatype) is str:
+    if isinstance(datatype, str):
         datatype = MPI.Datatype.fromcode(datatype)
     if (dtype := DTYPES.get(datatype.handle)) is None:
         raise Unsupported(_NO_DTYPE)
@@ -212,6 +218,8 @@ def _view(buffer: Any, datatype: Any, written: bool, reach: int | None) -> Array
         return array
     if array.dtype is dtype:
         return array
+    if array.dtype.hasobject:
+        raise Unsupported("the array holds objects")
     raw = array.view(BYTE)
     return (raw if reach is None else raw[: len(raw) - len(raw) % dtype.itemsize]).view(dtype)
 
@@ -219,10 +227,12 @@ def _view(buffer: Any, datatype: Any, written: bool, reach: int | None) -> Array
 def _adopt(buffer: Any, dtype: DType | None, reach: int | None) -> Array:
     if isinstance(buffer, np.ndarray):
         return np.asarray(buffer)
-    if buffer is None or buffer is MPI.BOTTOM or buffer is MPI.IN_PLACE:
-        if dtype is None and buffer is not MPI.IN_PLACE:
+    if buffer is MPI.IN_PLACE:
+        raise Unsupported("IN_PLACE is given in an unusual way")
+    if buffer is None or buffer is MPI.BOTTOM:
+        if dtype is None:
             raise TypeError("no datatype")
-        return np.empty(0, dtype or BYTE)
+        return np.empty(0, dtype)
     if isinstance(buffer, MPI.buffer) and buffer.obj is None:
         if _HAS_GPU:
             raise Unsupported("the buffer is a bare address, which may be a GPU's")
@@ -231,7 +241,7 @@ def _adopt(buffer: Any, dtype: DType | None, reach: int | None) -> Array:
             buffer = MPI.buffer.fromaddress(buffer.address, length, buffer.readonly)
     try:
         view = memoryview(buffer)
-    except TypeError:
+    except Exception:
         return _import(buffer, dtype)
     found = _dtype(view.format.lstrip("@<")) if dtype is None else BYTE
     if view.c_contiguous:

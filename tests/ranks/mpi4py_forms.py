@@ -5,6 +5,16 @@ import array
 import numpy as np
 
 
+class OnlyDLPack:
+    """As an array whose library refuses to export it as a buffer."""
+
+    def __init__(self, x):
+        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+    def __buffer__(self, flags):
+        raise BufferError("use DLPack")
+
+
 def forms(MPI, rank, size):
     """For each call, functions from a full and an empty array of 64 * size to its arguments."""
     root, IN_PLACE, INT = size - 1, MPI.IN_PLACE, MPI.INT
@@ -24,6 +34,8 @@ def forms(MPI, rank, size):
             lambda x, y: ([x.tobytes() if at_root else x, INT], root),
             lambda x, y: ([MPI.buffer(x), 7, INT], root),
             lambda x, y: ([None, 0, INT], root),
+            lambda x, y: ([x, np.str_("i")] if at_root else x, root),
+            lambda x, y: (OnlyDLPack(x) if at_root else x, root),
         ],
         "Allgather": [
             lambda x, y: ([x, 3, INT], [y, 3, INT]),
@@ -32,6 +44,7 @@ def forms(MPI, rank, size):
             lambda x, y: (grid(x, 1).T, grid(y, size)),
             lambda x, y: (array.array("i", x[:3]), [y, (3, 5)]),
             lambda x, y: (IN_PLACE, x),
+            lambda x, y: ([IN_PLACE, INT], x),
         ],
         "Gather": [
             lambda x, y: (x[:4], y[: 4 * size] if at_root else None, root),
@@ -43,6 +56,7 @@ def forms(MPI, rank, size):
             lambda x, y: (x if at_root else None, y[:64], root),
             lambda x, y: ([x, 3], [y, 3, 1, INT], root),
             lambda x, y: (x, IN_PLACE if at_root else y[:64], root),
+            lambda x, y: (x, [IN_PLACE, 0, INT] if at_root else y[:64], root),
         ],
         "Alltoall": [
             lambda x, y: ([x, 3, INT], [y, 3, INT]),
@@ -58,6 +72,7 @@ def forms(MPI, rank, size):
             lambda x, y: (x[:3], [y, (3, 7)]),
             lambda x, y: (x[: 2 + (rank == 0)], y[: 2 * size + 1]),
             lambda x, y: (IN_PLACE, [x, (counts, backwards)]),
+            lambda x, y: (x[:mine], [y, dict(enumerate(counts)), dict(enumerate(backwards)), INT]),
         ],
         "Gatherv": [
             lambda x, y: ([x, mine, INT], [y, counts, starts, INT], root),
@@ -98,6 +113,7 @@ def forms(MPI, rank, size):
             lambda x, y: ([x, 7, INT], [y, 7, INT], MPI.MAX, root),
             lambda x, y: (x, y if at_root else None, MPI.SUM, root),
             lambda x, y: (IN_PLACE if rank == 0 else x, x if rank == 0 else y, MPI.BAND, 0),
+            lambda x, y: ([IN_PLACE, INT] if at_root else x, x, MPI.SUM, root),
         ],
         "Reduce_scatter_block": [
             lambda x, y: ([x, 3, INT], [y, 3, INT]),

@@ -155,6 +155,7 @@ def test_what_mpi_allows_ranks_to_differ_in(MPI, wrapped):
     pairs = np.arange(6, dtype="i") + rank
     wrapped.Bcast([pairs, 3, MPI.TWOINT] if rank else pairs)
     assert pairs.tolist() == list(range(6))
+    wrapped.Bcast([np.empty(0, "B" if rank else object), MPI.BYTE])
 
 
 def test_operators_that_mpicoll_lacks_still_work(MPI, plain, wrapped):
