@@ -21,6 +21,7 @@ from .objects import (
     shape_of,
     vectorcall,
 )
+from .paging import LEAST_PAGED_BYTES, provide_pages
 from .python_api import (
     call,
     call_with,
@@ -32,6 +33,7 @@ from .python_api import (
 )
 from .routing import as_routing, measure, route, runs_in_place, sign, tell, words_at
 from .steps import AGREED, RAISED, as_plan
+from .waiting import as_frame, hold_gil, new_frame
 
 UNFIT = RAISED + 1
 """Beside the outcomes of a meeting: the call is for Python. It may come with an error."""
@@ -125,6 +127,11 @@ def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing)
             current.received = _new_result(work, host, prepared, routing.ndim)
         if current.received == 0:
             return False
+        nbytes = _bytes_of(routing, work.result)
+        if nbytes >= LEAST_PAGED_BYTES:
+            frame = as_frame(new_frame())
+            provide_pages(frame, data_of(current.received), nbytes)
+            hold_gil(frame)
     if not routing.has_input:
         return True
     if field(prepared, PACK) != host.none:

@@ -61,6 +61,12 @@ def read_ahead(b: Builder, place: Any) -> None:
     _call(b, "llvm.prefetch.p0", later, *map(I32, _READ_DATA_AND_KEEP))
 
 
+@primitive
+def claim_line(b: Builder, address: Any) -> None:
+    """Ask for a cache line that is soon to be written. It cannot fault."""
+    _call(b, "llvm.prefetch.p0", pointer(b, address), I32(1), *map(I32, _READ_DATA_AND_KEEP[1:]))
+
+
 def _is_x86(b: Builder) -> bool:
     return bool(b.module.triple.startswith("x86_64"))
 

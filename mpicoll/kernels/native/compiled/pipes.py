@@ -21,6 +21,7 @@ from ..records import HEADER_BYTES, LINE, PIPED, WORD
 from .doorbell import wake_at
 from .language import address_of, compiled, view_as
 from .machine import (
+    claim_line,
     copy,
     fence,
     fetch_add,
@@ -32,6 +33,7 @@ from .machine import (
     store_release,
     stream,
 )
+from .paging import LEAST_PAGED_BYTES, provide_pages
 from .publishing import publish
 from .python_api import as_host
 from .waiting import KEEP_GIL_BYTES, as_frame, hold_gil, new_frame, release_gil
@@ -41,6 +43,7 @@ _SPARE_BITS = SPARES.bit_length()
 _MOST_FRAGMENTS = 256
 """In one turn, so that other peers and signals are served."""
 _SPINS = 256
+_MOST_CLAIMED = 8 << 10
 
 as_transfer, as_peer = view_as(NativeTransfer), view_as(NativePeer)
 _as_state, _as_cell = view_as(PipeState), view_as(PipeCell)
@@ -150,6 +153,16 @@ def _has_room(box: NativeBox, state: PipeState, send: NativeTransfer) -> bool:
 
 
 @compiled
+def _claim_ahead(box: NativeBox, state: PipeState, nbytes: int) -> None:
+    """Take the lines for another such message from the reader now, while nobody waits for that."""
+    cursor = _cursor_after(box, state.cursor, nbytes, 0)
+    if cursor - state.freed_cursor <= box.pipe_bytes:
+        start = _payload(box, state.outgoing, 0, cursor, nbytes)
+        for line in range(start, start + nbytes, LINE):
+            claim_line(line)
+
+
+@compiled
 def _push_fragment(box: NativeBox, peer: NativePeer, send: NativeTransfer) -> None:
     state = _as_state(peer.pipes)
     spare = _spare_for(box, state, send)
@@ -179,6 +192,8 @@ def _push_fragment(box: NativeBox, peer: NativePeer, send: NativeTransfer) -> No
     send.started = 1
     send.offset += nbytes
     send.finished = send.offset == send.nbytes
+    if CELL_PAYLOAD < send.nbytes <= _MOST_CLAIMED and spare == 0:
+        _claim_ahead(box, state, nbytes)
 
 
 @compiled
@@ -251,7 +266,10 @@ def pump(box: NativeBox, peer: NativePeer, outgoing: int, incoming: int) -> None
             if pushes:
                 _push_fragment(box, peer, as_transfer(outgoing))
             if pulls:
-                _pull_fragment(box, state, as_transfer(incoming))
+                arriving = as_transfer(incoming)
+                if arriving.offset == 0 and arriving.nbytes >= LEAST_PAGED_BYTES:
+                    provide_pages(frame, arriving.address, arriving.nbytes)
+                _pull_fragment(box, state, arriving)
             if (pushes and _left(outgoing) == 0) or (pulls and _left(incoming) == 0):
                 break
         # A message that begins to come is matched first, so that both ways move together.
