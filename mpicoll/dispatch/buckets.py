@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import dtypes
 from ..arrays import CPU, Operand
-from .requests import Request, sign
+from .requests import Meeting, Request
 
 NAME = "allreduce_many"
 _BUCKET_BYTES = 1 << 20
@@ -35,8 +35,7 @@ class Grouping:
         self.nbytes = np.array([each.data.nbytes for each in sources], np.int64)
         devices = [each.device for each in sources]
         described = zip(map(dtypes.encode, self.dtypes), self.shapes, devices, strict=True)
-        self.request = Request(NAME, reduction, arrays=tuple(described))
-        self.signature = sign(self.request.essence())
+        self.meeting = Meeting(Request(NAME, reduction, arrays=tuple(described)))
         self.alone: list[int] = []
         self.buckets = [self._bucket(indices) for indices in self._group(devices)]
 

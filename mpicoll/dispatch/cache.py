@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from .. import dtypes, reductions
-from ..arrays import ARRAY, CPU, PYTHON_SCALAR, present
+from ..arrays import ARRAY, CPU, PYTHON_SCALAR
 from ..backend import Call
 from ..collectives import ALLGATHER, ALLTOALL, BARRIER, BROADCAST, Collective, Shape
 from ..kernels import routing as rules
@@ -137,4 +138,4 @@ def _fill(value: np.ndarray | None, received: Any, out: np.ndarray, rows: Any) -
 
 
 def _scalar_maker(form: int) -> Callable[[np.ndarray], Any]:
-    return np.ndarray.item if form == PYTHON_SCALAR else partial(present, like=None, form=form)
+    return np.ndarray.item if form == PYTHON_SCALAR else itemgetter(())

@@ -14,15 +14,12 @@ from .. import arrays, dtypes
 from ..arrays import CPU, Operand
 from ..collectives import Collective
 from ..transport.ring import Ring
-from .requests import Request
 
 
 class Runner(Protocol):
     ring: Ring
     run: Callable[..., Any]
     converted: np.ndarray | None
-
-    def meet(self, request: Request, then: Callable[[], Any], signature: int = 0) -> Any: ...
 
     def reject(self, name: str, error: Exception) -> Any: ...
 

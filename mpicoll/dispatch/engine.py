@@ -8,6 +8,7 @@ and for arguments that compiled code does not take.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from .. import arrays
 from ..arrays import ARRAY, CPU
 from ..backend import Backend, Call
-from ..collectives import BARRIER, Shape
+from ..collectives import BARRIER, Collective, Shape
 from ..errors import UnavailableError
 from ..kernels.channel import barrier_call
 from ..kernels.prepared import PlanCache, PreparedCall
@@ -27,7 +28,7 @@ from . import functions, layout, numbers, requests
 from .agreement import Agreement, InStep
 from .arguments import Arguments, Operands, check_out
 from .cache import WORD, Preparer, input_shape, key_of
-from .requests import Request
+from .requests import Meeting, Request
 from .routed import RoutedCall
 
 if TYPE_CHECKING:
@@ -101,6 +102,9 @@ class Engine:
     def _run(self, given: Arguments) -> Any:
         if given.collective is BARRIER:
             return self._agreement.meet(_BARRIER, self._after_barrier, _BARRIER_SIGNATURE)
+        if type(meeting := given.collective) is Meeting:
+            keep = partial(self._keep_meeting, key_of(given, None), meeting.request, meeting)
+            return self._agreement.meet(meeting.request, keep, meeting.signature)
         ring, agreement = self.ring, self._agreement
         try:
             given = given.by_value()
@@ -312,5 +316,9 @@ class Engine:
             call = barrier_call(self.ring.size, _BARRIER_SIGNATURE)
             for backend in others:
                 backend.barrier(call, None, None)  # type: ignore[attr-defined]
-        elif self.cache.get(_BARRIER_KEY) is None:
-            self._preparer.keep(_BARRIER_KEY, self._preparer.prepare_barrier(_BARRIER))
+        else:
+            self._keep_meeting(_BARRIER_KEY, _BARRIER, BARRIER)
+
+    def _keep_meeting(self, key: int, request: Request, step: Collective) -> None:
+        if self.cache.get(key) is None:
+            self._preparer.keep(key, self._preparer.prepare_barrier(request), step)

@@ -15,7 +15,7 @@ from . import numbers, requests
 from .arguments import Arguments, Operands, check_out
 from .composites import Runner, Steps, delivered, on_host
 from .objects import BROADCAST_OBJECT
-from .requests import Request
+from .requests import Meeting, Request
 
 _BYTE = np.dtype(np.uint8)
 _NO_BYTES = np.empty(0, _BYTE)
@@ -112,17 +112,15 @@ def reduce_objects(engine: Runner, value: Any, op: Any) -> Any:
     with Steps(engine, "allreduce_object") as steps:
         if not reductions.is_function(op):
             op = steps.locally(lambda: numbers.on_objects(reductions.name_of(op)))
-        request, signature = _signed(steps.name, _title(op))
-        engine.meet(request, bool, signature)
+        engine.run(_meeting(steps.name, _title(op)))
         tree = _Tree(steps, op, _PICKLES)
         # An odd rank only sends, and so `op` never sees its value.
         return tree.share(tree.total(value if steps.rank & 1 else tree.copy(value)))
 
 
 @lru_cache(maxsize=256)
-def _signed(*fields: Any) -> tuple[Request, int]:
-    request = Request(*fields)
-    return request, requests.sign(request.essence())
+def _meeting(*fields: Any) -> Meeting:
+    return Meeting(Request(*fields))
 
 
 def needs_python(given: Arguments) -> bool:
@@ -136,8 +134,7 @@ def needs_python(given: Arguments) -> bool:
 class _Reduction(NamedTuple):
     """What a rank's checked arguments come to, whatever their values."""
 
-    request: Request
-    signature: int
+    meeting: Meeting
     named: str | None
     """The reduction, unless it is a function of the caller's."""
     codec: _Codec
@@ -168,8 +165,8 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
             # The caller's function may write to its operands, and a scan may return one.
             is_safe = type(function) is np.ufunc and collective.prefix is None and x.flags.carray
             value = x if is_safe else steps.locally(x.copy)
-        request, signature, named, codec = known
-        engine.meet(request, bool, signature)
+        (meeting, named, codec), request = known, known.meeting.request
+        engine.run(meeting)
         if not is_number:
             function = partial(_combine, named) if named else function
             function = partial(_keeping_dtype, function, value.dtype)
@@ -187,8 +184,7 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
             value = tree.prefix(value)
             if not collective.prefix:
                 value = [*tree.shift(value, rank + 1 if rank + 1 < size else None), None][0]
-            request, signature = _signed(BARRIER.name, steps.name)
-            engine.meet(request, bool, signature)
+            engine.run(_meeting(BARRIER.name, steps.name))
     if not (operand_count := len(collective.sources(rank, size, rank))):
         value = _identity(named or given.op, source, is_number)
     if value is None or (collective.to_root and rank != request.root):
@@ -246,7 +242,7 @@ def _check(given: Arguments, rank: int, size: int) -> tuple[Operands, _Reduction
     if operands.number is not None:  # They meet as Python's own do, whatever their type.
         request, value = request._replace(dtype=None, device=None), given.x
     named = None if is_function else request.reduction
-    return operands, _Reduction(request, requests.sign(request.essence()), named, codec), value
+    return operands, _Reduction(_meeting(*request), named, codec), value
 
 
 def _combine(reduction: str, left: np.ndarray, right: np.ndarray) -> np.ndarray:

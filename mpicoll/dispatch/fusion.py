@@ -1,8 +1,7 @@
 """allreduce_many: many arrays reduced as a few."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -18,6 +17,7 @@ from .requests import Request
 
 _MOST_GROUPINGS = 64
 _STEP = ALLREDUCE.step_of(NAME)
+Run = Callable[..., Any]
 
 
 class Fusion:
@@ -33,7 +33,7 @@ class Fusion:
             xs, out = (tuple(v[i] for i in order) if type(v) is tuple else v for v in (xs, out))
             found = dict(zip(order, self.allreduce(xs, op, out, None), strict=True))
             return {key: found[i] for i, key in enumerate(keys)}
-        if type(xs) is tuple and type(op) is str and xs and (known := self._run_known(xs, op, out)):
+        if known := self.run_known(self._engine.run, xs, op, out):
             return known
         try:
             sources, targets, reduction = _check(xs, op, out)
@@ -47,9 +47,9 @@ class Fusion:
         if singles:
             return self._run_singles(singles, xs, op, out, targets, reduction)
         if key:
-            results = self._meet(grouping, self._run_plain, inputs, places)
+            results = self._meet(self._engine.run, grouping, self._run_plain, inputs, places)
         else:
-            results = self._meet(grouping, self._run_any, sources, targets)
+            results = self._meet(self._engine.run, grouping, self._run_any, sources, targets)
         if out is not None:
             return list(out)
         return [arrays.present(y, x, x.form) for y, x in zip(results, sources, strict=True)]
@@ -81,8 +81,10 @@ class Fusion:
                 targets[i].memory.copy(targets[i].data, arrays.adopt(result).data)
         return results if out is None else list(out)
 
-    def _run_known(self, xs: tuple[Any, ...], op: str, out: Any) -> list[Any] | None:
+    def run_known(self, run: Run, xs: Any, op: Any, out: Any) -> list[Any] | None:
         """For arrays or tensors like an earlier call's. None, with nothing done, for others."""
+        if type(xs) is not tuple or type(op) is not str or not xs:
+            return None
         inputs, places = xs, out
         if (adapter := arrays.adapters.get(type(xs[0]))) is not None:
             kinds = {*map(type, xs), *map(type, out if type(out) is tuple else ())}
@@ -95,7 +97,7 @@ class Fusion:
                 return None
         if (grouping := self._groupings.get((self._survey(inputs, places), op))) is None:
             return None
-        results: list[Any] = self._meet(grouping, self._run_plain, inputs, places)
+        results = self._meet(run, grouping, self._run_plain, inputs, places)
         if adapter is None or adapter.will_write is None or adapter.wrap is None:
             return results
         if out is None:
@@ -111,12 +113,19 @@ class Fusion:
         key = self._lists.survey(xs, False)
         return key if out is None or self._lists.survey(out, True) == key else 0
 
-    def _meet(self, grouping: Grouping, run: Any, xs: Any, out: Any) -> Any:
-        return self._engine.meet(
-            grouping.request, partial(run, grouping, xs, out), grouping.signature
-        )
+    def _meet(self, run: Run, grouping: Grouping, steps: Any, xs: Any, out: Any) -> list[Any]:
+        """An error after the meeting breaks the ring, as the others may wait in a later step."""
+        has_met = False
+        try:
+            has_met = run(grouping.meeting) is None
+            results: list[Any] = steps(run, grouping, xs, out)
+        except BaseException as error:
+            if has_met or not isinstance(error, Exception):
+                self._engine.ring.give_up(error)
+            raise
+        return results
 
-    def _run_plain(self, grouping: Grouping, xs: tuple[Any, ...], out: Any) -> list[Any]:
+    def _run_plain(self, run: Run, grouping: Grouping, xs: tuple[Any, ...], out: Any) -> list[Any]:
         """For contiguous NumPy arrays, with no work in Python for each of them."""
         lists: Any = self._lists
         if out is None:
@@ -130,15 +139,13 @@ class Fusion:
                 xs = tuple(x.copy() if i in endangered else x for i, x in enumerate(xs))
         for bucket in grouping.buckets:
             lists.pack(fused := np.empty(bucket.length, bucket.dtype), xs, bucket.pieces)
-            lists.unpack(
-                self._engine.run(_STEP, fused, fused, grouping.reduction), out, bucket.pieces
-            )
+            lists.unpack(run(_STEP, fused, fused, grouping.reduction), out, bucket.pieces)
         for i in grouping.alone:
-            self._engine.run(_STEP, xs[i], out[i], grouping.reduction)
+            run(_STEP, xs[i], out[i], grouping.reduction)
         return list(out)
 
     def _run_any(
-        self, grouping: Grouping, sources: list[Operand], targets: list[Operand] | None
+        self, run: Run, grouping: Grouping, sources: list[Operand], targets: list[Operand] | None
     ) -> list[Any]:
         engine, xs = self._engine, [each.data for each in sources]
         if targets is None:
@@ -154,10 +161,10 @@ class Fusion:
             on_host = sources[indices[0]].device == CPU
             with nullcontext() if on_host else engine.devices.joined(memories):
                 fused = layout.pack(memories[0], [xs[i] for i in indices], dtype)
-                engine.run(_STEP, fused, fused, grouping.reduction)
+                run(_STEP, fused, fused, grouping.reduction)
                 layout.unpack(memories[0], fused, [out[i] for i in indices])
         for i in grouping.alone:
-            engine.run(_STEP, xs[i], out[i], grouping.reduction)
+            run(_STEP, xs[i], out[i], grouping.reduction)
         return out
 
 

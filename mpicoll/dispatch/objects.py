@@ -2,12 +2,14 @@
 
 import pickle
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ..collectives import ALLGATHERV, ALLTOALLV, BROADCAST, GATHERV, SCATTERV, Collective
 
+_PROTOCOL = pickle.HIGHEST_PROTOCOL
 _BYTE = np.dtype(np.uint8)
 _NO_BYTES = np.empty(0, _BYTE)
 
@@ -31,12 +33,18 @@ class Objects:
     def broadcast(self, value: Any, root: Any) -> Any:
         if root != self._rank:
             return pickle.loads(self._run(BROADCAST_OBJECT, _NO_BYTES, None, None, root, 0))
-        data = np.frombuffer(self._dump(BROADCAST_OBJECT, value), _BYTE)
+        try:
+            data = np.frombuffer(pickle.dumps(value, _PROTOCOL), _BYTE)
+        except Exception as error:
+            self._refuse(BROADCAST_OBJECT, error)
         self._run(BROADCAST_OBJECT, data, None, None, root, 0)
         return value
 
     def gather(self, collective: Collective, value: Any, root: Any) -> Any:
-        data = np.frombuffer(self._dump(collective, value), _BYTE)
+        try:
+            data = np.frombuffer(pickle.dumps(value, _PROTOCOL), _BYTE)
+        except Exception as error:
+            self._refuse(collective, error)
         return load_each(*self._run(collective, data, None, None, root, 0, None, None, None, True))
 
     def scatter(self, values: Any, root: Any) -> Any:
@@ -53,12 +61,9 @@ class Objects:
             *self._run(ALLTOALL_OBJECT, data, None, None, None, 0, 0, None, counts, True)
         )
 
-    def _dump(self, collective: Collective, value: Any) -> bytes:
-        try:
-            return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            refusal = TypeError(f"the object cannot be pickled: {error}")
-            refusal.__cause__ = error
+    def _refuse(self, collective: Collective, error: Exception) -> NoReturn:
+        refusal = TypeError(f"the object cannot be pickled: {error}")
+        refusal.__cause__ = error
         self._reject(collective.name, refusal)
 
     def _dump_each(self, collective: Collective, values: Any) -> tuple[np.ndarray, Any]:
@@ -69,7 +74,10 @@ class Objects:
         if len(values) != self._size:
             found = f"got {len(values)} objects for {self._size} ranks"
             self._reject(collective.name, ValueError(found))
-        pickles = [self._dump(collective, value) for value in values]
+        try:
+            pickles = list(map(pickle.dumps, values, repeat(_PROTOCOL)))
+        except Exception as error:
+            self._refuse(collective, error)
         return np.frombuffer(b"".join(pickles), _BYTE), list(map(len, pickles))
 
 

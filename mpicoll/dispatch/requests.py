@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .. import dtypes, reductions
 from ..arrays import ARRAY, CPU
-from ..collectives import UNKNOWN, Shape, as_integer, as_rank
+from ..collectives import BARRIER, UNKNOWN, Collective, Shape, as_integer, as_rank
 from ..errors import MismatchError, PeerError, name_ranks
 
 _MOST_VARIANTS_SHOWN = 8
@@ -77,6 +77,17 @@ def sign(*values: Any) -> int:
     """A hash of plain values that is the same in every process. Never a reserved 0 or 1."""
     digest = blake2b(repr(values).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True) | 2
+
+
+class Meeting(Collective):
+    """A step in which the ranks only agree on `request`. Compiled code can run it."""
+
+    request: Request
+    signature: int
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.name, None, BARRIER.bus_factor, runs_as=BARRIER)
+        vars(self).update(request=request, signature=sign(request.essence()))
 
 
 def check_options(given: Any, size: int) -> None:
