@@ -17,8 +17,8 @@ from .work import WAITING, Work, first_to_end
 
 T = TypeVar("T")
 
-
-_NAP_SECONDS = 250e-6
+_SHORTEST_NAP, _LONGEST_NAP = 250e-6, 2e-3
+"""Seconds. Each look takes the GIL, and perhaps the core, from the program."""
 
 
 class QueuedWork(Work[T]):
@@ -230,12 +230,13 @@ class Stream:
 
     def _serve(self) -> None:
         """While the program runs its calls by waiting for them, waking this thread is a waste."""
+        nap = _SHORTEST_NAP
         while not self._run_queue():
             seen, alarm = self._submitted, SimpleQueue[None]()
             self._alarm = alarm
             with suppress(Empty):
-                alarm.get(timeout=_NAP_SECONDS)
-            self._alarm = None
+                alarm.get(timeout=nap)
+            self._alarm, nap = None, min(2 * nap, _LONGEST_NAP)
             # A thread that is running work wakes this one for what it leaves.
             if self._submitted == seen and (not self._queue or self._runner is not None):
                 return

@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 from ..errors import UnavailableError
 from ..transport.family import Family
-from . import nonblocking, route
+from . import requests, route
 from .methods import METHODS
 
 
@@ -21,9 +21,8 @@ from .methods import METHODS
 def install() -> None:
     for name, method in METHODS.items():
         replace(MPI.Comm if hasattr(MPI.Comm, name) else MPI.Intracomm, name, method)
-    for name in ("Waitall", "waitall", "Waitany", "Waitsome", "Testall", "Testany", "Testsome"):
-        complete = nonblocking.completing(getattr(MPI.Request, name), name.endswith("aitall"))
-        replace(MPI.Request, name, complete)
+    for name in requests.COMPLETIONS:
+        replace(MPI.Request, name, requests.completing(name))
     Family.__init__ = _bypassing(Family.__init__)  # type: ignore[method-assign]
 
 

@@ -71,7 +71,10 @@ def _go_on_later(method: Method, comm: Any, found: Any, *arguments: Any) -> Any:
         return nonblocking.start(route, method, arguments)
     if isinstance(found, Exception):
         raise found
-    return nonblocking.queue(route, method, arguments, partial(route.conclude, method, found))
+    request = nonblocking.queue(route, method, arguments, partial(route.conclude, method, found))
+    if type(found) is not tuple:
+        request._begun = found
+    return request
 
 
 def _closing(free: Callable[[Any], None]) -> Callable[[Any], None]:

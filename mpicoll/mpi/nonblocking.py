@@ -7,50 +7,24 @@ more than it can take. Generalised requests would not do: MPICH's Waitall aborts
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from ..dispatch.work import Work, first_to_end
+from ..dispatch.work import first_to_end
 from . import extensions
 from .arrays import REDUCTIONS
 from .calls import NONBLOCKING, Method
+from .requests import CollectiveRequest
 from .route import INVALID, Route, routes
 from .starter import IS_UNSAFE, Starter
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
 _UNCHANGING = (int, MPI.Op)
 _SHAREABLE = {*_UNCHANGING, np.ndarray, type(None), type(MPI.IN_PLACE)}
-_wait = MPI.Request.Wait
-_tags = itertools.count()
-
-
-class CollectiveRequest(MPI.Request):
-    """A request that any of MPI's waits and tests completes. Its own `Wait` is the fastest."""
-
-    _work: Work[None] | None = None
-    _errors: Sequence[Exception] = ()
-
-    def Wait(self, status: Any = None) -> Any:
-        """Wait for the collective, running it on this thread if it has not begun."""
-        self._lend_thread()
-        if self._work is not None and not self._errors:
-            return _wait(self, status)
-        return _raising_own([self], _wait, self, status)
-
-    def wait(self, status: Any = None) -> None:
-        """As `Wait`."""
-        self.Wait(status)
-
-    def Test(self, status: Any = None) -> Any:
-        """Whether the collective has ended."""
-        return _raising_own([self], super().Test, status)
-
-    def _lend_thread(self) -> None:
-        if self._work is not None:
-            self._work.wait()
+_numbers = itertools.count()
 
 
 def start(route: Route, method: Method, arguments: tuple[Any, ...]) -> Any:
@@ -82,7 +56,8 @@ def queue(
         arguments = tuple([_freeze(each, datatypes, name.endswith("buf")) for name, each in named])
     errors: list[Exception] = []
     myself, most_tags = _myself()
-    tag, starter = next(_tags) % most_tags, route.starter
+    number, starter = next(_numbers), route.starter
+    tag = number % most_tags
 
     def announce() -> None:
         for datatype in datatypes:
@@ -101,7 +76,7 @@ def queue(
                 announce()
 
     request = CollectiveRequest(myself.Irecv(_ROOM, 0, tag))
-    request._errors = errors
+    request._number, request._errors = number, errors
     if starter is not None:
         starter.submit(job, announce)
     else:
@@ -148,40 +123,12 @@ def _watch_imports() -> None:
     sys.meta_path.insert(0, extensions.ImportWatch(on_import))
 
 
-def completing(complete: Callable[..., Any], waits_for_all: bool) -> Any:
-    """One of `MPI.Request`'s class methods, with what `CollectiveRequest.Wait` adds to `Wait`."""
-
-    @functools.wraps(complete)
-    def method(cls: type, requests: Any, *args: Any, **kwargs: Any) -> Any:
-        if CollectiveRequest not in map(type, requests):
-            return complete(requests, *args, **kwargs)
-        ours = [request for request in requests if type(request) is CollectiveRequest]
-        for request in ours if waits_for_all else ():
-            request._lend_thread()
-        return _raising_own(ours, functools.partial(complete, requests, *args, **kwargs))
-
-    return classmethod(method)
-
-
 @functools.cache
 def _myself() -> tuple[Any, int]:
     """A private communicator of this process alone, and how many tags it has."""
     comm = MPI.COMM_SELF.Split()
     comm.Set_errhandler(MPI.ERRORS_RETURN)
     return comm, MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 1
-
-
-def _raising_own(
-    requests: Iterable[CollectiveRequest], complete: Callable[..., Any], *arguments: Any
-) -> Any:
-    """Raise the error of a collective that this completes. MPI keeps a code for it, at most."""
-    try:
-        return complete(*arguments)
-    finally:
-        for request in requests:
-            if request._errors and not request:
-                error, request._errors = request._errors[0], ()
-                raise error from None
 
 
 def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> str | None:

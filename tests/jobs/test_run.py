@@ -326,3 +326,51 @@ def test_the_programs_own_extension_holds_up_no_collective(run_ranks, tmp_path, 
     """
     job = run_ranks(3, *RUN, "--profile", write(tmp_path / "a.py", script))
     assert job.returncode == 0 and "an extension that calls MPI is loaded" in job.stderr, job.stderr
+
+
+def test_every_wait_and_test_ends_collectives_and_waits_for_no_more_than_it_must(
+    run_ranks, tmp_path
+):
+    script = """
+        import itertools, numpy as np, pytest, mpicoll
+        from mpi4py import MPI
+        comm, other, R = MPI.COMM_WORLD, MPI.COMM_WORLD.Dup(), MPI.Request
+        rank, names = comm.rank, "Waitany Waitsome Testany Testsome".split()
+        names += map(str.lower, names[:])
+        comm.Barrier(), other.Barrier()
+
+        def until_ended(request, name, requests):
+            while request:
+                getattr(R, name)(requests)
+
+        for name, length in itertools.product(names, [3, 3, 30_000]):
+            x, y = np.arange(length) + rank, np.arange(length) * rank
+            # Rank 1 makes each call only when rank 0 has seen the one before it end.
+            if rank == 0:
+                first, second = comm.Iallreduce(MPI.IN_PLACE, x), other.Iallreduce(MPI.IN_PLACE, y)
+                early, last = comm.irecv(source=1, tag=1), comm.irecv(source=1, tag=2)
+                until_ended(early, name, [first, second, early])
+                comm.send(None, 1)
+                until_ended(second, name, [first, second])
+                comm.send(None, 1)
+                until_ended(first, name, [last, first])
+                comm.send(None, 1)
+                last.wait()
+            else:
+                comm.send(None, 0, 1)
+                comm.recv()
+                until_ended(second := other.Iallreduce(MPI.IN_PLACE, y), name, [second])
+                comm.recv()
+                first = comm.Iallreduce(MPI.IN_PLACE, x)
+                while not first.Get_status():
+                    pass
+                assert first.test() == (True, None)
+                comm.recv()
+                comm.send(None, 0, 2)
+            assert (x == 2 * np.arange(length) + 1).all() and (y == np.arange(length)).all()
+        for name in [*names, "Waitall", "waitall", "Testall", "testall"]:
+            with pytest.raises(mpicoll.MismatchError, match="Bcast"):
+                until_ended(wrong := comm.Ibcast(np.ones(2 + rank)), name, [R(), wrong])
+    """
+    job = run_ranks(2, *RUN, write(tmp_path / "a.py", script))
+    assert job.returncode == 0, job.stderr
