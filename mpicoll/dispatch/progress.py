@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ..errors import MpicollError
-from ..transport.cores import MISS
+from ..transport.cores import MISS, attended
 from ..transport.mailbox import Restraint
 from ..transport.message_wait import MessageWait, unfinished
 from ..transport.pace import Pace
@@ -253,6 +254,8 @@ class ProgressThread:
         messages.core.box.is_armed = 1
         if messages.stream.threaded:
             self._passes[messages] = -1
+            if (core := messages.core).spins:
+                attended.append((partial(core.advance, None, 0), core))
             self._worker.wake()
 
     def hurry(self) -> None:
@@ -266,6 +269,7 @@ class ProgressThread:
         """For the end of the process, when no message is under way."""
         self._passes.clear()
         self._worker.stop()
+        attended.clear()
 
     def _run(self) -> None:
         checks, restraint = Pace(_CHECK_PERIOD), Restraint("the background")
@@ -327,6 +331,8 @@ class ProgressThread:
                     self._is_awaited |= bool(work._callbacks)
             if (is_quiet or box.is_shut) and not _is_busy(messages):
                 self._passes.pop(messages, None)
+                for entry in [each for each in tuple(attended) if each[1] is messages.core]:
+                    attended.remove(entry)
                 box.is_armed = 0
                 if _is_busy(messages):  # A call has come meanwhile, and may have found it armed.
                     self.look_after(messages)

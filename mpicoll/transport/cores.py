@@ -19,6 +19,8 @@ MISS: Any = NotImplemented
 """What a compiled call returns, having done nothing, to leave the whole call to Python."""
 DRAIN_LIMIT = 4 << 30
 """The most bytes of messages that a ring holds before their receives are posted."""
+attended: list[tuple[Callable[[], bool], "Core"]] = []
+"""For compiled waits: the engines that have had asynchronous calls of late, each with its pass."""
 
 
 def miss(*arguments: Any) -> Any:

@@ -4,11 +4,14 @@ Rings are told apart by tags. Making one therefore needs no blocking MPI call, s
 timeout, and their number is not bound by MPI's few thousand contexts.
 """
 
+import ctypes
 import pickle
 import resource
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -17,7 +20,7 @@ from ..runtime.watchdog import Patience, watched
 from . import processes, threads
 
 NOTICE_TAG = 0
-_CREATE_TAG = 1
+CREATE_TAG = 1
 """Some MPI libraries let MPI_Comm_create_group's own messages meet ordinary ones."""
 COLLECTIVE, ENVELOPE, PAYLOAD = range(2, 5)
 _TAGS_PER_PORT = 3
@@ -54,6 +57,11 @@ class Family:
         self.rank: int = mpi.rank
         self.threaded: bool = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         threads.restricted = not self.threaded
+        is_main = threading.current_thread() is threading.main_thread() and MPI.Is_thread_main()
+        self.is_open_to_main = self.threaded or (
+            is_main and MPI.Query_thread() < MPI.THREAD_SERIALIZED
+        )
+        """Whether the main thread may call MPI at any moment."""
         host = MPI.Get_processor_name()
         with watched(Patience(f"init: rank {self.rank} on {host}", "inside MPI", timeout).check):
             node = mpi.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank)
@@ -103,7 +111,7 @@ class Family:
 
     def _time_probe(self) -> int:
         began = time.perf_counter_ns()
-        self.mpi.Iprobe(self.rank, _CREATE_TAG)
+        self.mpi.Iprobe(self.rank, CREATE_TAG)
         return time.perf_counter_ns() - began
 
     def open_port(self) -> int:
@@ -134,7 +142,7 @@ class Family:
         try:
             who = f"to_mpi4py: rank {self.rank} on {self.hosts[self.rank]}"
             with watched(Patience(who, "inside MPI", self._timeout).check):
-                return self.mpi.Create_group(part, _CREATE_TAG)
+                return self.mpi.Create_group(part, CREATE_TAG)
         finally:
             part.Free()
             whole.Free()
@@ -220,6 +228,14 @@ class Family:
                 return self._inbox
             self._arriving = bytearray(status.Get_count())
             self.mpi.Recv(self._arriving, status.source, NOTICE_TAG)
+
+
+@cache
+def mpi_function(MPI: Any, name: str) -> int:
+    """The address of one of the library's C functions."""
+    # A look-up in mpi4py's extension goes on into the libraries that it is linked with.
+    function = getattr(ctypes.CDLL(MPI.__file__), f"MPI_{name}")
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _context_switches() -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...transport.cores import MISS, Core, Front
+from ...transport.family import mpi_function
 from ...transport.layouts import CODES, DTYPES, FIRST_CODE, MOST_AXES
 from ...transport.threads import uses_mpi
 from ...transport.transfers import BUCKETS, OBJECT_FIELDS, Transfer
@@ -137,11 +138,8 @@ class CompiledCore(Core):
         box.status, box.communicator = family.MPI._addressof(status), family.mpi.handle
         box.mpi_byte, box.any_source = family.MPI.BYTE.handle, family.MPI.ANY_SOURCE
         box.mpi_addresses = self._keep(list(map(self.address_of, range(box.size))))
-        # A look-up in mpi4py's extension goes on into the libraries that it is linked with.
-        extension = ctypes.CDLL(family.MPI.__file__)
         for name in _MPI_FUNCTIONS:
-            function = ctypes.cast(getattr(extension, f"MPI_{name}"), ctypes.c_void_p)
-            setattr(box, name.lower(), function.value)
+            setattr(box, name.lower(), mpi_function(family.MPI, name))
 
     def _zeros(self, words: int) -> int:
         return self._keep(np.zeros(words, np.int64))

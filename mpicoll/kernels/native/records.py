@@ -65,6 +65,14 @@ class Host(ctypes.Structure):
     """How many calls, in any thread, may touch the segment."""
     patience: int
     """The nanoseconds for which a wait does without Python."""
+    main_thread: int
+    iprobe: int
+    """MPI_Iprobe, if the main thread may call it. The next three are its arguments."""
+    mpi_rank: int
+    idle_tag: int
+    communicator: int
+    attended: int
+    """The list `transport.cores.attended`."""
     spins: int
     """0 if the ranks outnumber the cores, so that a wait must yield its own at once."""
     state: int
@@ -149,6 +157,8 @@ class Frame(ctypes.Structure):
     armed: int
     ticket: int
     linger: int
+    has_met: int
+    """Whether a wait of the call has ended."""
     x: int
     out: int
     x_base: int

@@ -1,6 +1,7 @@
 """One ring's shared memory: this rank's `Host` record for it, and Python's part in its waits."""
 
 import ctypes
+import threading
 import time
 from array import array
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ...errors import MpicollError, PeerError, UnavailableError
-from ...transport.cores import MISS
+from ...transport.cores import MISS, attended
+from ...transport.family import CREATE_TAG, mpi_function
 from ...transport.group import RingGroup
 from ...transport.topology import Topology
 from ...transport.waiting import Wait
@@ -84,7 +86,7 @@ class Segment:
             self.bind("await_bell")(ticket, time.monotonic_ns() + int(seconds * 1e9))
 
     def close(self) -> None:
-        self.host.closed = 1
+        self.host.closed, self.host.iprobe = 1, 0
         if self.group.ring.doorbell is self:
             self.group.ring.doorbell = None
         # A call that is still under way keeps this object, and with it the mapping, until it ends.
@@ -113,6 +115,10 @@ class Segment:
         host.stack = host.sources + group.size * WORD
         host.own_announcement = host.stack + depth * WORD
         host.state, host.regions = ring.state.buffer_info()[0], _REGIONS
+        host.main_thread, host.attended = threading.main_thread().ident or 0, id(attended)
+        if (family := ring.family).is_open_to_main:
+            host.iprobe, host.communicator = mpi_function(family.MPI, "Iprobe"), family.mpi.handle
+            host.mpi_rank, host.idle_tag = family.rank, CREATE_TAG
         host.none, host.ellipsis, host.miss = map(id, (None, ..., MISS))
         host.list, host.tuple = id(list), id(tuple)
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)

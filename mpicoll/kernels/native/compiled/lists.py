@@ -2,7 +2,7 @@
 
 from .language import compiled, entry
 from .machine import copy, load, mix, store
-from .objects import dtype_of, field, hash_of, ndim_of, shape_of, tuple_length
+from .objects import dtype_of, field, hash_of, item_count, ndim_of, shape_of
 from .python_api import (
     as_host,
     can_take_result,
@@ -21,7 +21,7 @@ def survey(self: int, arguments: int, count: int) -> int:
     host, arrays = as_host(data_of(self)), load(arguments, 0)
     writable = to_integer(load(arguments, 1))
     key, dtype, dtype_key = 2, 0, 0
-    for i in range(tuple_length(arrays)):
+    for i in range(item_count(arrays)):
         array = field(arrays, i)
         if type_of(array) != host.ndarray:
             return from_integer(0)
@@ -39,7 +39,7 @@ def survey(self: int, arguments: int, count: int) -> int:
 @entry
 def locate(self: int, arguments: int, count: int) -> int:
     arrays, addresses = load(arguments, 0), data_of(load(arguments, 1))
-    for i in range(tuple_length(arrays)):
+    for i in range(item_count(arrays)):
         store(addresses, i, data_of(field(arrays, i)))
     return give(as_host(data_of(self)).none)
 

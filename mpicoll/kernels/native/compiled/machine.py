@@ -165,6 +165,15 @@ def nanoseconds(b: Builder) -> Any:
 
 
 @primitive
+def call_mpi(
+    b: Builder, function: Any, w1: Any, w2: Any, w3: Any, w4: Any, w5: Any, w6: Any, w7: Any
+) -> Any:
+    """Call a C function that gives an int. It may ignore the later words."""
+    kind = ir.FunctionType(I32, [I64] * 7)
+    return b.sext(b.call(pointer(b, function, kind), [w1, w2, w3, w4, w5, w6, w7]), I64)
+
+
+@primitive
 def read_process(b: Builder, pid: Any, target: Any, source: Any, nbytes: Any) -> Any:
     """How many bytes at `source` in process `pid` could be copied, or -1."""
     vectors = b.ptrtoint(b.alloca(I64, 4), I64)

@@ -5,8 +5,6 @@ import inspect
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from llvmlite import ir
-
 from ....transport import delivery, layouts, matching, mpi_link
 from ....transport.layouts import FIRST_CODE, FORM, OFFER, PICKLE
 from ....transport.primitives import IRECV, ISEND
@@ -14,8 +12,8 @@ from ....transport.transfers import MISFIT, SEND, Box, Peer, Transfer
 from ..mail_records import MessageKit, NativeBox, NativePeer, NativeTransfer
 from ..records import WORD
 from .doorbell import restore_thread, save_thread
-from .language import I64, address_of, compiled, entry, external, primitive, view_as
-from .machine import I32, Builder, copy, load, load_int32, pointer, store
+from .language import address_of, compiled, entry, external, view_as
+from .machine import call_mpi, copy, load, load_int32, store
 from .objects import field, new_from_descr, release
 from .pipes import as_peer, as_transfer, new_sender, open_pipes, pipe_header, pump
 from .python_api import as_host, clear_error, data_of, decref, give, type_of
@@ -25,7 +23,6 @@ _PEER_BYTES = ctypes.sizeof(NativePeer)
 _REQUEST_AT = NativeTransfer.request.offset
 _FLAG_AT = NativeBox.flag.offset  # type: ignore[attr-defined]
 _MESSAGE_AT = NativeBox.message.offset  # type: ignore[attr-defined]
-_MPI_ARGUMENTS = 7
 
 as_kit = view_as(MessageKit)
 allocate_object = external("PyType_GenericAlloc", 2)
@@ -141,15 +138,6 @@ def connect(box: NativeBox, peer: NativePeer) -> None:
         address = box.mpi_addresses + 3 * WORD * peer.rank
         peer.mpi_rank = load(address, 0)
         peer.envelope_tag, peer.payload_tag = load(address, 1), load(address, 2)
-
-
-@primitive
-def call_mpi(
-    b: Builder, function: Any, w1: Any, w2: Any, w3: Any, w4: Any, w5: Any, w6: Any, w7: Any
-) -> Any:
-    """Call a C function that gives an int. It may ignore the later words."""
-    kind = ir.FunctionType(I32, [I64] * _MPI_ARGUMENTS)
-    return b.sext(b.call(pointer(b, function, kind), [w1, w2, w3, w4, w5, w6, w7]), I64)
 
 
 @compiled

@@ -13,6 +13,7 @@ from .objects import (
     get,
     get_by_number,
     index_of,
+    item_count,
     item_of,
     ndim_of,
     new_from_descr,
@@ -20,7 +21,6 @@ from .objects import (
     set_item,
     shape_of,
     size_of,
-    tuple_length,
 )
 from .python_api import (
     call_with,
@@ -79,9 +79,9 @@ def unpack(reader: Reader, kept: int, buffer: Spec, spec: int) -> bool:
         buffer.is_known = 1
         return True
     fields = keep(kept, _tuple_of(spec))
-    if fields == 0 or not 2 <= tuple_length(fields) <= 4:
+    if fields == 0 or not 2 <= item_count(fields) <= 4:
         return fields != 0
-    length = tuple_length(fields)
+    length = item_count(fields)
     buffer.array, datatype = field(fields, 0), field(fields, length - 1)
     if length == 2 and type_of(datatype) != reader.datatype_type and not reader.has_types:
         buffer.count, datatype = datatype, reader.none
@@ -92,7 +92,7 @@ def unpack(reader: Reader, kept: int, buffer: Spec, spec: int) -> bool:
         buffer.displacement = field(fields, 2)
     elif type_of(buffer.count) == reader.tuple:
         pair = buffer.count
-        if tuple_length(pair) == 2:
+        if item_count(pair) == 2:
             buffer.count, buffer.displacement = field(pair, 0), field(pair, 1)
         else:
             buffer.is_known = 0

@@ -26,7 +26,7 @@ new_list = external("PyList_New", 1)
 error_matches = external("PyErr_ExceptionMatches", 1)
 _compare = external("PyObject_RichCompareBool", 3)
 _EQUAL = 2
-_TUPLE_LENGTH, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
+_ITEM_COUNT, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 
 
 def _call_at(b: Builder, function: Any, *arguments: Any) -> Any:
@@ -55,8 +55,9 @@ def field(values: int, index: int) -> int:
 
 
 @compiled
-def tuple_length(values: int) -> int:
-    return load(values + _TUPLE_LENGTH, 0)
+def item_count(values: int) -> int:
+    """Of a tuple or a list."""
+    return load(values + _ITEM_COUNT, 0)
 
 
 @compiled

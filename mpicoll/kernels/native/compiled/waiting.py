@@ -6,6 +6,7 @@ next turn is due, and whether to poll until then or to sleep on the doorbell.
 
 from ....transport.state import ABANDONED, GATE
 from ..records import WORD, Frame, Host, PendingError
+from .chores import drive_mpi, has_messages, is_main_thread, move_messages
 from .doorbell import arm, restore_thread, save_thread, sleep
 from .language import address_of, compiled, external, on_stack, view_as
 from .machine import fence, load, load_acquire, nanoseconds, relax, store, store_release
@@ -13,6 +14,8 @@ from .python_api import call, call_with, decref, from_integer
 
 _SPIN_NANOSECONDS = 6_000
 _SPINS_BETWEEN_CLOCKS = 32
+_MESSAGE_DELAY = 5_000
+"""The nanoseconds after the spinning from which a wait also moves messages."""
 KEEP_GIL_BYTES = 32 << 10
 """Below this, a call that need not wait is over sooner than the GIL could change hands."""
 
@@ -51,6 +54,17 @@ def goes_on_spinning(frame: Frame) -> bool:
 
 
 @compiled
+def _do_chores(host: Host, frame: Frame, now: int) -> None:
+    drive_mpi(host, new_frame())
+    # Another thread may keep the GIL for long. Once all ranks are in the call, none is sending.
+    is_first_wait = not (frame.has_met or frame.linger)
+    if is_first_wait and now + host.patience - frame.due > _MESSAGE_DELAY and has_messages(host):
+        hold_gil(frame)
+        move_messages(host)
+        release_gil(frame)
+
+
+@compiled
 def pause_briefly(host: Host, frame: Frame) -> bool:
     """Call between polls. False when it is Python's turn, through `linger`."""
     if frame.due == 0 and host.spins and goes_on_spinning(frame):
@@ -67,6 +81,8 @@ def pause_briefly(host: Host, frame: Frame) -> bool:
         frame.due = now  # The news may be a message, which only Python's turn takes in.
     else:
         _yield_core()
+        if is_main_thread(host):
+            _do_chores(host, frame, now)
     return True
 
 
@@ -123,6 +139,7 @@ def linger(host: Host, frame: Frame) -> bool:
 def end_wait(frame: Frame) -> None:
     """Note progress, so that the next wait starts afresh."""
     frame.spins = frame.since = frame.due = 0
+    frame.has_met = 1
     if frame.linger != 0:
         frame.sleeps = frame.armed = 0
         hold_gil(frame)
