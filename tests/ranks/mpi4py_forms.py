@@ -34,6 +34,7 @@ def forms(MPI, rank, size):
             lambda x, y: ([x.tobytes() if at_root else x, INT], root),
             lambda x, y: ([MPI.buffer(x), 7, INT], root),
             lambda x, y: ([None, 0, INT], root),
+            lambda x, y: ([x.view("i,f")[1:], INT], root),
             lambda x, y: ([x, np.str_("i")] if at_root else x, root),
             lambda x, y: (OnlyDLPack(x) if at_root else x, root),
         ],
@@ -77,6 +78,7 @@ def forms(MPI, rank, size):
         "Gatherv": [
             lambda x, y: ([x, mine, INT], [y, counts, starts, INT], root),
             lambda x, y: (x[:mine], [y, counts, INT] if at_root else None, root),
+            lambda x, y: (x[: 2 + (rank == 0)], y[: 2 * size + 1], root),
             lambda x, y: (x[:mine], [y, (counts, backwards), INT], 0),
             lambda x, y: (IN_PLACE if rank == 0 else x[:mine], [x, (counts, backwards)], 0),
         ],
@@ -85,6 +87,7 @@ def forms(MPI, rank, size):
             lambda x, y: ([x, counts] if at_root else None, y[:mine], root),
             lambda x, y: ([x, counts, backwards, INT], [y, mine], 0),
             lambda x, y: ([x, (counts, [1] * size)], y[:mine], 0),
+            lambda x, y: (x[: 2 * size + 1], None if rank == 0 else y[:2], 0),
             lambda x, y: ([x, (counts, backwards)], IN_PLACE if rank == 0 else y[:mine], 0),
         ],
         "Alltoallv": [
@@ -107,6 +110,7 @@ def forms(MPI, rank, size):
             lambda x, y: (grid(x, 2), grid(y, 2).T, MPI.BXOR),
             lambda x, y: (x[0, ...], y[1, ...], MPI.PROD),
             lambda x, y: (IN_PLACE, x, MPI.MAX),
+            lambda x, y: (None, x, MPI.MIN),
             lambda x, y: (x % 3 == 0, y.view(bool)[: len(x)], MPI.LXOR),
         ],
         "Reduce": [

@@ -13,7 +13,7 @@ from .records import _record, words_of
 DTYPE, ITEMSIZE = SUBJECT, REDUCTIONS = range(2)
 """The items of a row of `Reader.elements`, and of one of `Reader.operators`."""
 _CONSTANTS = {"none": None, "true": True, "zero": 0, "miss": MISS, "exception": Exception}
-_CONSTANTS |= {"list": list, "tuple": tuple, "ndarray": np.ndarray}
+_CONSTANTS |= {"list": list, "tuple": tuple, "ndarray": np.ndarray, "nbytes": "nbytes"}
 
 
 @_record
@@ -69,6 +69,7 @@ class Reader(ctypes.Structure):
     list: int
     tuple: int
     ndarray: int
+    nbytes: int
     new_array: int
     set_base: int
     last_datatype: int

@@ -7,6 +7,7 @@ from ..mpi4py_calls import DTYPE, ITEMSIZE, Reader, Spec, Words
 from .language import compiled, external, on_stack
 from .machine import load, store
 from .objects import (
+    attribute,
     call_pointer,
     dtype_of,
     field,
@@ -111,16 +112,20 @@ def _view(reader: Reader, kept: int, buffer: Spec, is_written: bool) -> bool:
     stored = reader.last_element
     if stored == 0 or field(stored, DTYPE) != dtype_of(array):
         stored = reader.last_element = get(reader.elements, dtype_of(array))
+    if buffer.element == 0:
         if stored == 0:
             return False
-    buffer.length, buffer.itemsize = 1, to_integer(field(stored, ITEMSIZE))
-    for axis in range(ndim_of(array)):
-        buffer.length *= load(shape_of(array), axis)
-    if buffer.element == 0 or buffer.element == stored:
         buffer.element = stored
-        return True
-    nbytes = buffer.length * buffer.itemsize
     buffer.itemsize = to_integer(field(buffer.element, ITEMSIZE))
+    if buffer.element == stored:
+        buffer.length = 1
+        for axis in range(ndim_of(array)):
+            buffer.length *= load(shape_of(array), axis)
+        return True
+    size = keep(kept, attribute(array, reader.nbytes))
+    if size == 0:
+        return False
+    nbytes = to_integer(size)
     buffer.length = nbytes // buffer.itemsize
     return nbytes % buffer.itemsize == 0
 
@@ -142,9 +147,12 @@ def _has_one_each(reader: Reader, values: int) -> bool:
 @compiled
 def cut(reader: Reader, kept: int, buffer: Spec, counts: int, starts: int) -> bool:
     """Narrow it to uneven blocks, which must lie in order with no gaps."""
-    has_starts = starts != reader.none
-    if not _has_one_each(reader, counts) or (has_starts and not _has_one_each(reader, starts)):
+    has_counts, has_starts = counts != reader.none, starts != reader.none
+    if has_counts and not _has_one_each(reader, counts):
         return False
+    if has_starts and not _has_one_each(reader, starts):
+        return False
+    share, extra = buffer.length // reader.size, buffer.length % reader.size
     end = first = _integer_at(starts, 0) if has_starts else 0
     buffer.counts = keep(kept, new_list(reader.size)) if first >= 0 else 0
     if buffer.counts == 0:
@@ -152,7 +160,7 @@ def cut(reader: Reader, kept: int, buffer: Spec, counts: int, starts: int) -> bo
     for peer in range(reader.size):
         if has_starts and _integer_at(starts, peer) != end:
             return False
-        count = _integer_at(counts, peer)
+        count = _integer_at(counts, peer) if has_counts else share + (peer < extra)
         number = from_integer(count) if 0 <= count <= buffer.length - end else 0
         if number == 0:
             return False

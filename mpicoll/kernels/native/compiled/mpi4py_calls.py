@@ -55,15 +55,15 @@ def _in_place(reader: Reader, kept: int, buffer: Spec, call: int, place: int) ->
 @compiled
 def _read_pair(reader: Reader, kept: int, x: Spec, out: Spec, arguments: int, call: int) -> bool:
     """For a rank that has both buffers."""
-    if load(arguments, 0) == reader.in_place:
+    if load(arguments, 0) == reader.in_place or load(arguments, 0) == reader.none:
         return _in_place(reader, kept, out, call, _OUT)
-    if load(arguments, 1) == reader.in_place:
+    if load(arguments, 1) == reader.in_place or load(arguments, 1) == reader.none:
         return reader.from_root != 0 and _in_place(reader, kept, x, call, _X)
     if not locate(reader, kept, x, reader.splits != 0 and not reader.counts_at, False):
         return False
     if reader.counts_at:
-        length = x.length
-        if not cut(reader, kept, x, load(arguments, reader.counts_at), reader.none):
+        length, counts = x.length, load(arguments, reader.counts_at)
+        if counts == reader.none or not cut(reader, kept, x, counts, reader.none):
             return False
         if x.length != length:
             return False

@@ -15,12 +15,11 @@ from ..tensors import (
 )
 from .language import address_of, compiled, entry, external, view_as
 from .machine import load, load_int32, store
-from .objects import call_pointer, field, get, get_by_number, new_from_descr, vectorcall
+from .objects import attribute, call_pointer, field, get, get_by_number, new_from_descr, vectorcall
 from .python_api import clear_error, data_of, decref, give, to_integer, type_of
 
 _CPU = 1
 _as_reader = view_as(TensorReader)
-_attribute = external("PyObject_GetAttr", 2)
 _call_method = external("PyObject_VectorcallMethod", 4)
 
 
@@ -40,7 +39,7 @@ def _view(self: int, reader: TensorReader, arguments: int) -> int:
         level = get(field(self, TANGENTS), field(self, LEVEL))
         if level == 0 or to_integer(level) >= 0:
             return 0
-        if not _is(_attribute(tensor, field(self, GRAD_FN)), reader.none):
+        if not _is(attribute(tensor, field(self, GRAD_FN)), reader.none):
             return 0
     if not _is(_call_method(field(self, IS_NEG), arguments, 1, 0), reader.false):
         return 0
