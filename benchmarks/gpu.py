@@ -113,7 +113,8 @@ def time_allreduce(layout, backend, largest):
 
     def is_right(reduce, x):
         def part(rank):  # Small integers, whose sums are exact in every dtype.
-            return ((torch.arange(len(x)) + rank) % 61).to(x.dtype)
+            period = ((torch.arange(61) + rank) % 61).to(x.dtype)
+            return period.repeat(len(x) // 61 + 1)[: len(x)]
 
         reduce(x.copy_(part(world.rank)))
         right = torch.equal(part(0).copy_(x), sum(map(part, range(world.size))))

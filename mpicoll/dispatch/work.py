@@ -20,6 +20,8 @@ WAITING = "a wait for asynchronous calls"
 _AWAIT_POLLS = 50e-6, 10e-3
 """The shortest and longest pause of an `await` that has to lend its thread to MPI."""
 
+_NAP_SHARE, _NAP_GAPS = 4, (50e-6, 5e-3)
+"""Polls sleep after this fraction of the time that they have gone on for, within these seconds."""
 _DEEPEST_CALLBACK = 16
 _QUICK_TURNS, _QUICK_LOOKS = 20, 100
 """How long `wait_any` polls before it sets up a whole wait."""
@@ -55,6 +57,7 @@ class Work(Generic[T]):
     _result: Any = None
     _error: BaseException | None = None
     _callbacks: Any = ()
+    _polled_since = _napped = 0.0
     _is_polled = False
     """Whether a thread that waits for it is to move it along, and not leave it to another."""
 
@@ -76,7 +79,7 @@ class Work(Generic[T]):
         if not self._finished:
             self._stream.check_process()
             if self._stream.threaded:
-                yield_core()  # A loop of these must not keep the GIL from the thread that runs it.
+                self._make_way()
             else:
                 serve(WAITING)
             self._advance()
@@ -139,6 +142,21 @@ class Work(Generic[T]):
                 pause = min(max((loop.time() - began) / 32, shortest), longest)
                 yield from asyncio.sleep(pause).__await__()
         return self.wait()
+
+    def _make_way(self) -> None:
+        """A loop of polls must not keep the GIL from the thread that runs the call.
+
+        A thread on another core wakes too slowly to take it during a yield, and each of those puts
+        off Python's own switch. So now and then the poll sleeps.
+        """
+        now = time.monotonic()
+        self._polled_since = self._polled_since or now
+        pause = min(max((now - self._polled_since) / _NAP_SHARE, _NAP_GAPS[0]), _NAP_GAPS[1])
+        if now - (self._napped or self._polled_since) < pause:
+            yield_core()
+        else:
+            time.sleep(1e-6)
+            self._napped = time.monotonic()
 
     def _watch(self) -> None:
         """From now on, end as soon as possible, even if nobody asks."""

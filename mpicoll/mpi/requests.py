@@ -5,6 +5,7 @@ the ring's thread for milliseconds.
 """
 
 import functools
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,6 @@ from typing import Any
 from mpi4py import MPI
 
 from ..dispatch.work import Work
-from ..transport.waiting import yield_core
 
 _wait, _test, _has_ended = MPI.Request.Wait, MPI.Request.Test, MPI.Request.Get_status
 
@@ -57,7 +57,7 @@ class CollectiveRequest(MPI.Request):
     def _advance(self) -> bool:
         """Do what can be done without waiting. Returns whether it is known to have ended."""
         if self._work is None:
-            yield_core()
+            time.sleep(1e-6)  # The starter needs the GIL many times; see `Work._make_way`.
             return False
         if self._begun is not None and self._begun._error is None:
             if self._begun.done() and self._begun._error is None:

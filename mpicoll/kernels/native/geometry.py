@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .mail_records import pipe_area
-from .records import HEADER_BYTES, HEADER_PLACES, LINE, TILE_BYTES
+from .records import HEADER_BYTES, HEADER_PLACES, LINE, TILE_BYTES, WORD
 
 MOST_RANKS = 1024
 DESERTER, BELL = 0, LINE
 """Like those below, offsets in a part. These two, which are seldom written, are rank 0's only."""
+STALLED_SENDS = WORD
 HEADERS = HEADER_BYTES
 PROGRESS = HEADERS + 2 * HEADER_PLACES * HEADER_BYTES
 REPORT = PROGRESS + HEADER_BYTES

@@ -79,6 +79,8 @@ class Host(ctypes.Structure):
     """The ring's words, see transport.state."""
     deserter: int
     """A shared word: one more than the rank that last abandoned a call."""
+    stalled_sends: int
+    """A shared word for each rank: how many blocking sends wait for it to make room."""
     bell: int
     """The two shared words of compiled.doorbell."""
     headers: int
@@ -157,6 +159,7 @@ class Frame(ctypes.Structure):
     armed: int
     ticket: int
     linger: int
+    is_for_message: int
     has_met: int
     """Whether a wait of the call has ended."""
     x: int

@@ -55,6 +55,7 @@ class Segment:
         turns = min(max(size // 2, 1), _MOST_PATIENCE) if ring.family.crowded else 1
         host.patience = turns * _PATIENCE_NANOSECONDS
         host.deserter, host.bell = base + layout.DESERTER, base + layout.BELL
+        host.stalled_sends = base + layout.STALLED_SENDS
         host.headers, host.progress = base + layout.HEADERS, base + layout.PROGRESS
         host.reports, host.verdicts = base + layout.REPORT, base + layout.VERDICT
         host.boards, host.board_bytes = base + layout.BOARDS, geometry.board_bytes
@@ -118,7 +119,7 @@ class Segment:
         host.main_thread, host.attended = threading.main_thread().ident or 0, id(attended)
         if (family := ring.family).is_open_to_main:
             host.iprobe, host.communicator = mpi_function(family.MPI, "Iprobe"), family.mpi.handle
-            host.mpi_rank, host.idle_tag = family.rank, CREATE_TAG
+            host.mpi_rank, host.idle_tag = family.MPI.ANY_SOURCE, CREATE_TAG
         host.none, host.ellipsis, host.miss = map(id, (None, ..., MISS))
         host.list, host.tuple = id(list), id(tuple)
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)

@@ -1,4 +1,4 @@
-"""What the main thread does between polls, as the peer may be late for want of it.
+"""What a waiting rank does between polls, as the peer may be late for want of it.
 
 The peer may be sending to this rank, through the program's own MPI calls or on any ring, and come
 only when that has been received. Python's turn would see to it too, but a millisecond later.
@@ -6,7 +6,7 @@ only when that has been received. Python's turn would see to it too, but a milli
 
 from ..records import WORD, Host
 from .language import compiled, external
-from .machine import call_mpi
+from .machine import call_mpi, fetch_add, load_acquire
 from .objects import field, item, item_count
 from .python_api import call, decref, give
 
@@ -25,6 +25,16 @@ def drive_mpi(host: Host, scratch: int) -> None:
     if host.iprobe != 0:
         source, tag, communicator = host.mpi_rank, host.idle_tag, host.communicator
         call_mpi(host.iprobe, source, tag, communicator, scratch, scratch + WORD, 0, 0)
+
+
+@compiled
+def count_stalled_send(host: Host, peer: int, change: int) -> None:
+    fetch_add(host.stalled_sends + peer * host.rank_bytes, change)
+
+
+@compiled
+def holds_up_sender(host: Host) -> bool:
+    return load_acquire(host.stalled_sends + host.rank * host.rank_bytes) != 0
 
 
 @compiled

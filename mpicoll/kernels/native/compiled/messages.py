@@ -13,6 +13,7 @@ from ....transport.transfers import (
     SEND,
 )
 from ..mail_records import MessageKit, NativeBox
+from .chores import count_stalled_send
 from .language import compiled, entry, external, view_as
 from .machine import load, nanoseconds, store
 from .message_arguments import (
@@ -51,6 +52,7 @@ from .python_api import (
 from .waiting import as_frame, hold_gil, new_frame, pause_briefly
 
 _LONGEST_TURN_NANOSECONDS = 10_000_000
+_DRAIN_NANOSECONDS = 200_000
 _MOVES_BETWEEN_CLOCKS = 16
 
 _advance, _post, _withdraw = engine.advance, engine.post, engine.withdraw
@@ -86,7 +88,8 @@ def _await(box: NativeBox, handle: int) -> bool:
     if awaited == 0 or box.is_shut:
         return awaited == 0
     host, frame = as_host(box.host), as_frame(new_frame())
-    moves = deadline = 0
+    moves, deadline, flagged = 0, 0, -1
+    frame.is_for_message = 1
     host.users += 1
     while awaited != 0 and not box.is_shut:
         # A send that has stalled may be crossing another.
@@ -99,11 +102,18 @@ def _await(box: NativeBox, handle: int) -> bool:
             elif moves % _MOVES_BETWEEN_CLOCKS == 0 and nanoseconds() > deadline:
                 break
         else:
+            # Should the peer be in a collective, it is to take in what nobody has asked for yet.
+            if is_stalled and flagged < 0:
+                flagged = load(box.local_ranks, as_transfer(awaited).peer)
+                if flagged >= 0:
+                    count_stalled_send(host, flagged, 1)
             goes_on = pause_briefly(host, frame)
             hold_gil(frame)
             if not goes_on:
                 break
         awaited = _unfinished(handle)
+    if flagged >= 0:
+        count_stalled_send(host, flagged, -1)
     host.users -= 1
     return _unfinished(handle) == 0
 
@@ -336,10 +346,19 @@ def withdraw_transfer(self: int, arguments: int, count: int) -> int:
 
 @entry
 def advance_transfers(self: int, arguments: int, count: int) -> int:
-    """(awaited or None, allowance) -> whether anything moved."""
+    """(awaited or None, allowance) -> whether anything moved.
+
+    A pass takes one message from each peer. With nothing awaited, passes follow for a short while.
+    """
     box, awaited = _as_box(data_of(self)), load(arguments, 0)
     awaited, allowance = 0 if awaited == as_kit(box.kit).none else awaited, load(arguments, 1)
-    return _truth(box, _advance(box, awaited, to_integer(allowance)))
+    allowance = to_integer(allowance)
+    moved = _advance(box, awaited, allowance)
+    if moved and awaited == 0:
+        deadline = nanoseconds() + _DRAIN_NANOSECONDS
+        while _advance(box, 0, allowance) and nanoseconds() < deadline:
+            pass
+    return _truth(box, moved)
 
 
 @entry

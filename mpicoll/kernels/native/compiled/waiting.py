@@ -6,7 +6,7 @@ next turn is due, and whether to poll until then or to sleep on the doorbell.
 
 from ....transport.state import ABANDONED, GATE
 from ..records import WORD, Frame, Host, PendingError
-from .chores import drive_mpi, has_messages, is_main_thread, move_messages
+from .chores import drive_mpi, has_messages, holds_up_sender, is_main_thread, move_messages
 from .doorbell import arm, restore_thread, save_thread, sleep
 from .language import address_of, compiled, external, on_stack, view_as
 from .machine import fence, load, load_acquire, nanoseconds, relax, store, store_release
@@ -81,7 +81,9 @@ def pause_briefly(host: Host, frame: Frame) -> bool:
         frame.due = now  # The news may be a message, which only Python's turn takes in.
     else:
         _yield_core()
-        if is_main_thread(host):
+        if not (frame.has_met or frame.is_for_message) and holds_up_sender(host):
+            frame.due = now
+        elif is_main_thread(host):
             _do_chores(host, frame, now)
     return True
 
