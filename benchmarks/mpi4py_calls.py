@@ -21,6 +21,7 @@ STATEMENTS = [
     "comm.Allreduce(IN_PLACE, out)",
     "comm.Reduce(x, out)",
     "comm.Reduce_scatter_block(x, part)",
+    "comm.Reduce_scatter(x, part, counts)",
     "comm.Scan(x, out)",
     "comm.Bcast(x)",
     "comm.Allgather(part, out)",
@@ -32,6 +33,7 @@ STATEMENTS = [
     "comm.Alltoallv([x, counts, starts, FLOAT], [out, counts, starts, FLOAT])",
     "comm.Gatherv(part, [out, counts, starts, FLOAT])",
     "comm.Iallreduce(x, out).Wait()",
+    "request = comm.Iallreduce(x, out)\nwhile not request.Test(): pass",
     "comm.Ibcast(x).Wait()",
     "comm.Ireduce(x, out).Wait()",
     "comm.Igather(part, out).Wait()",
@@ -63,6 +65,7 @@ def main():
             continue
         # The methods of a wrapped communicator are those that `mpicoll run` installs.
         comms = MPI.COMM_WORLD, mpicoll.mpi.wrap(MPI.COMM_WORLD).Dup()
+        comms[1].Barrier()  # On Open MPI a nonblocking call would not make the ring.
         found = []
         for nbytes in sizes[:1] if statement in SIZELESS else sizes:
             each = max(nbytes // 4 // world.size, 1)
@@ -77,7 +80,8 @@ def main():
             f"{a * 1e6:.2f}/{b * 1e6:.2f}" if options.times else f"{a / b:.2f}" for a, b in found
         ]
         mean = geometric_mean(a / b for a, b in found)
-        table.append([statement, *cells, *[""] * (len(sizes) - len(cells)), f"{mean:.2f}"])
+        title = statement.replace("\n", "; ")
+        table.append([title, *cells, *[""] * (len(sizes) - len(cells)), f"{mean:.2f}"])
     if world.rank == 0:
         print(format_table(table))
 

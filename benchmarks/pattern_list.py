@@ -182,7 +182,15 @@ ASYNCHRONOUS = [
         "allreduce, then polling with done",
         "work = comm.allreduce(x, out=out, async_op=True)\nwhile not work.done(): pass",
         "work = mpi.Iallreduce(x, out)\nwhile not work.Test(): pass",
-        (8,),
+        (8, 256 * K),
+    ),
+    Pattern(
+        "a receive that is pending through a barrier",
+        "work = comm.recv(0, out=out, async_op=True) if rank == 1 else rank or comm.send(x, 1)\n"
+        "comm.barrier(); rank == 1 and work.wait()",
+        "work = mpi.Irecv(out, 0) if rank == 1 else rank or mpi.Send(x, 1)\n"
+        "mpi.Barrier(); rank == 1 and work.Wait()",
+        (M,),
     ),
     Pattern(
         "a receive from any rank, its wait and its source",
@@ -246,6 +254,14 @@ MESSAGES = [
         "mpi.Send(x, after, 1); mpi.Send(x, after, 2)\n"
         "mpi.Recv(out, before, 2); mpi.Recv(out, before, 1)",
         (8,),
+    ),
+    Pattern(
+        "400 sends, a barrier, then their receives",
+        "rank or [comm.send(x, 1) for _ in range(400)]; comm.barrier()\n"
+        "rank == 1 and [comm.recv(0, out=out) for _ in range(400)]",
+        "rank or [mpi.Send(x, 1) for _ in range(400)]; mpi.Barrier()\n"
+        "rank == 1 and [mpi.Recv(out, 0) for _ in range(400)]",
+        (256,),
     ),
     Pattern(
         "sendrecv of a column into a column",

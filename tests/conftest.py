@@ -1,5 +1,7 @@
 """Fixtures that all tests share. The options and the driver are in tests/harness."""
 
+import os
+
 import pytest
 
 import mpicoll
@@ -7,6 +9,7 @@ from tests.harness import jobs
 
 pytest_plugins = ["tests.harness.plugin"]
 
+os.environ["JAX_PLATFORMS"] = "cpu"  # Else a host with a GPU would make its arrays there.
 HOST_BACKENDS = ["reference", "shm"]
 
 

@@ -119,7 +119,7 @@ class Segment:
         host.main_thread, host.attended = threading.main_thread().ident or 0, id(attended)
         if (family := ring.family).is_open_to_main:
             host.iprobe, host.communicator = mpi_function(family.MPI, "Iprobe"), family.mpi.handle
-            host.mpi_rank, host.idle_tag = family.MPI.ANY_SOURCE, CREATE_TAG
+            host.mpi_rank, host.idle_tag = family.rank, CREATE_TAG
         host.none, host.ellipsis, host.miss = map(id, (None, ..., MISS))
         host.list, host.tuple = id(list), id(tuple)
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)

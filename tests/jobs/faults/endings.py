@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -81,6 +82,7 @@ def finishes_late(starter):
     if starter == "mpi4py":
         start_mpi_as_a_program_does()
     comm = mpicoll.init(timeout=5)
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     if (child := os.fork()) == 0:
         sys.exit(7)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

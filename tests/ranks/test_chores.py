@@ -1,0 +1,52 @@
+"""A rank that waits in compiled code takes in what its peer must send before it can come."""
+
+import numpy as np
+import pytest
+
+from mpicoll.transport.waiting import Backoff
+
+pytestmark = pytest.mark.ranks(2, 3)
+LARGE = np.arange(1 << 18)
+
+
+@pytest.fixture
+def ring(world, one_host, monkeypatch):
+    """Neither Python's turn nor the progress thread comes to its help."""
+    with world.dup(backend="shm") as ring:
+        ring.barrier()
+        host = ring._engine.channel._segment.host
+        usual, host.patience = host.patience, 3600 * 10**9
+        monkeypatch.setattr(Backoff, "main_sleeps", True)
+        yield ring
+        host.patience = usual
+        monkeypatch.undo()
+
+
+def test_the_programs_own_mpi_transfers_move(ring):
+    mpi, out = ring.to_mpi4py(), np.zeros_like(LARGE)
+    request = mpi.Irecv(out, 0) if ring.rank == 1 else None
+    ring.barrier()
+    if ring.rank == 0:
+        mpi.Ssend(LARGE, 1)
+    ring.barrier()
+    if request is not None:
+        request.Wait()
+        assert np.array_equal(out, LARGE)
+    mpi.Free()
+
+
+def test_a_pending_send_on_another_ring_moves(world, ring):
+    work = world.send(LARGE, 1, async_op=True) if ring.rank == 0 else None
+    if ring.rank == 1:
+        assert np.array_equal(world.recv(0), LARGE)
+    ring.barrier()
+    assert work is None or work.wait() is None
+
+
+@pytest.mark.parametrize(("count", "length"), [(600, 3), (3, 1 << 17)])
+def test_more_than_a_pipe_holds_is_taken_in(ring, count, length):
+    for number in range(count if ring.rank == 0 else 0):
+        ring.send(LARGE[:length] + number, 1)
+    ring.barrier()
+    for number in range(count if ring.rank == 1 else 0):
+        assert np.array_equal(ring.recv(0), LARGE[:length] + number)
