@@ -78,10 +78,10 @@ class Reductions(Base):
             MismatchError, PeerError: As for every collective; see `Communicator`.
         """
         xs, out, keys = fusion.unpacked(xs, out)
-        # Each step takes its own turn, which for a few small arrays is much quicker.
-        is_direct = not async_op and keys is None and self._stream.is_idle
-        if is_direct and (results := self._fusion.run_known(self._run, xs, op, out)):
-            return results
+        if not async_op and keys is None:
+            results = self._stream.call_if_free(self._fusion.run_known, self._run, xs, op, out)
+            if results is not None:
+                return results
         return self._in_order(async_op, (xs, out), self._fusion.allreduce, xs, op, out, keys)
 
     # fmt: off

@@ -10,6 +10,7 @@ import numpy as np
 from .. import arrays, dtypes, reductions
 from ..arrays import CPU, Operand
 from ..collectives import ALLREDUCE
+from ..errors import MpicollError
 from . import layout
 from .buckets import NAME, Grouping, overwritten
 from .engine import Engine
@@ -120,7 +121,7 @@ class Fusion:
             has_met = run(grouping.meeting) is None
             results: list[Any] = steps(run, grouping, xs, out)
         except BaseException as error:
-            if has_met or not isinstance(error, Exception):
+            if has_met or not isinstance(error, MpicollError):
                 self._engine.ring.give_up(error)
             raise
         return results

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from ..errors import MpicollError
@@ -255,7 +254,7 @@ class ProgressThread:
         if messages.stream.threaded:
             self._passes[messages] = -1
             if (core := messages.core).spins:
-                attended.append((partial(core.advance, None, 0), core))
+                attended.append((core.attend, core))
             self._worker.wake()
 
     def hurry(self) -> None:

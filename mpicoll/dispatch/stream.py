@@ -94,6 +94,16 @@ class Stream:
             self._state[GATE] -= 1
             self._caller.release()
 
+    def call_if_free(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        """A quicker `call`, for a function whose steps take their own turns. None if in use."""
+        if self._queue or self._runner is not None:
+            return None
+        self._claim()
+        try:
+            return function(*arguments)
+        finally:
+            self._caller.release()
+
     def submit(
         self, function: Callable[[], T], work: Work[T] | None = None, nests: bool = False
     ) -> Work[T]:

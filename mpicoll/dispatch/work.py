@@ -57,7 +57,9 @@ class Work(Generic[T]):
     _result: Any = None
     _error: BaseException | None = None
     _callbacks: Any = ()
-    _polled_since = _napped = 0.0
+    _polled_since = 0.0
+    _napped = 0.0
+    """When a poll of any Work last slept."""
     _is_polled = False
     """Whether a thread that waits for it is to move it along, and not leave it to another."""
 
@@ -152,11 +154,11 @@ class Work(Generic[T]):
         now = time.monotonic()
         self._polled_since = self._polled_since or now
         pause = min(max((now - self._polled_since) / _NAP_SHARE, _NAP_GAPS[0]), _NAP_GAPS[1])
-        if now - (self._napped or self._polled_since) < pause:
+        if now - max(Work._napped, self._polled_since) < pause:
             yield_core()
         else:
             time.sleep(1e-6)
-            self._napped = time.monotonic()
+            Work._napped = time.monotonic()
 
     def _watch(self) -> None:
         """From now on, end as soon as possible, even if nobody asks."""

@@ -50,6 +50,8 @@ class Core:
     advance: Callable[[Transfer | None, int], bool]
     wait: Callable[[Transfer], object]
     """Move messages for a while, if it `spins`."""
+    attend: Callable[[], bool]
+    """If it `spins`, the pass that a wait for something else makes."""
     survey: Callable[[list[Transfer]], object]
     clear: Callable[[list[Transfer]], bool]
     spins = False

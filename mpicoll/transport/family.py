@@ -20,7 +20,7 @@ from ..runtime.watchdog import Patience, watched
 from . import processes, threads
 
 NOTICE_TAG = 0
-CREATE_TAG = 1
+_CREATE_TAG = 1
 """Some MPI libraries let MPI_Comm_create_group's own messages meet ordinary ones."""
 COLLECTIVE, ENVELOPE, PAYLOAD = range(2, 5)
 _TAGS_PER_PORT = 3
@@ -111,7 +111,7 @@ class Family:
 
     def _time_probe(self) -> int:
         began = time.perf_counter_ns()
-        self.mpi.Iprobe(self.rank, CREATE_TAG)
+        self.mpi.Iprobe(self.rank, _CREATE_TAG)
         return time.perf_counter_ns() - began
 
     def open_port(self) -> int:
@@ -142,7 +142,7 @@ class Family:
         try:
             who = f"to_mpi4py: rank {self.rank} on {self.hosts[self.rank]}"
             with watched(Patience(who, "inside MPI", self._timeout).check):
-                return self.mpi.Create_group(part, CREATE_TAG)
+                return self.mpi.Create_group(part, _CREATE_TAG)
         finally:
             part.Free()
             whole.Free()

@@ -50,3 +50,27 @@ def test_more_than_a_pipe_holds_is_taken_in(ring, count, length):
     ring.barrier()
     for number in range(count if ring.rank == 1 else 0):
         assert np.array_equal(ring.recv(0), LARGE[:length] + number)
+
+
+def test_a_wait_lets_in_what_a_posted_receive_is_behind(ring):
+    if ring.rank == 1:
+        work = ring.recv(0, tag=2, async_op=True)
+    ring.barrier()
+    if ring.rank == 0:
+        ring.send(LARGE, 1, tag=1, async_op=True)
+        ring.send(LARGE + 1, 1, tag=2, async_op=True)
+        while ring._messages.core.box.under_way:  # A blocking send would ask for room.
+            ring._messages.core.advance(None, 0)
+    ring.barrier()
+    if ring.rank == 1:
+        assert np.array_equal([ring.recv(0, tag=1), work.wait()], [LARGE, LARGE + 1])
+
+
+def test_a_broadcast_in_place_leaves_the_roots_file_alone(ring, tmp_path):
+    with (path := tmp_path / f"sparse{ring.rank}").open("wb") as file:
+        file.truncate(4 << 20)
+    x = np.asarray(np.memmap(path, mode="r+"))
+    ring.broadcast(np.zeros(3, x.dtype), out=np.zeros(3, x.dtype))
+    before = path.stat().st_mtime_ns
+    ring.broadcast(x, out=x)
+    assert ring.rank or path.stat().st_mtime_ns == before

@@ -108,6 +108,7 @@ class CompiledCore(Core):
         box.kit = ctypes.addressof(self._kit)
         self._bind = partial(library.load().bind, owner=words_of(box))
         self.survey, self.clear = self._bind("survey_transfers"), self._bind("clear_transfers")
+        self.attend = self._bind("attend_transfers")
         steps = list(map(self._bind, _STEPS))
         box.has_remote = group.size < ring.size
         self._takes_turns = box.has_remote and not ring.family.threaded

@@ -11,7 +11,7 @@ import numpy as np
 
 from ...errors import MpicollError, PeerError, UnavailableError
 from ...transport.cores import MISS, attended
-from ...transport.family import CREATE_TAG, mpi_function
+from ...transport.family import mpi_function
 from ...transport.group import RingGroup
 from ...transport.topology import Topology
 from ...transport.waiting import Wait
@@ -118,8 +118,9 @@ class Segment:
         host.state, host.regions = ring.state.buffer_info()[0], _REGIONS
         host.main_thread, host.attended = threading.main_thread().ident or 0, id(attended)
         if (family := ring.family).is_open_to_main:
-            host.iprobe, host.communicator = mpi_function(family.MPI, "Iprobe"), family.mpi.handle
-            host.mpi_rank, host.idle_tag = family.rank, CREATE_TAG
+            world = family.MPI.COMM_WORLD  # Another thread may free any other in mid-wait.
+            host.iprobe, host.communicator = mpi_function(family.MPI, "Iprobe"), world.handle
+            host.mpi_rank, host.idle_tag = world.rank, world.Get_attr(family.MPI.TAG_UB)
         host.none, host.ellipsis, host.miss = map(id, (None, ..., MISS))
         host.list, host.tuple = id(list), id(tuple)
         host.ndarray, host.copy = id(np.ndarray), id(np.ndarray.copy)

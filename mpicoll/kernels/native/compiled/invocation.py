@@ -128,7 +128,9 @@ def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing)
         if current.received == 0:
             return False
         nbytes = _bytes_of(routing, work.result)
-        if nbytes >= LEAST_PAGED_BYTES:
+        # In place, a rank that only has its own data writes nothing, and it may be a file's.
+        is_written = routing.size > 1 and not (routing.from_root and routing.rank == routing.root)
+        if nbytes >= LEAST_PAGED_BYTES and (is_written or current.received != target):
             frame = as_frame(new_frame())
             provide_pages(frame, data_of(current.received), nbytes)
             hold_gil(frame)

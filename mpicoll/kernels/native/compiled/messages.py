@@ -362,6 +362,17 @@ def advance_transfers(self: int, arguments: int, count: int) -> int:
 
 
 @entry
+def attend_transfers(self: int, arguments: int, count: int) -> int:
+    """A pass for `chores`. Unless it moves something, the progress thread is not to count it."""
+    box = _as_box(data_of(self))
+    passes = box.passes
+    # Any allowance lets in the messages that a posted receive may be behind.
+    if box.under_way + box.parcels != 0 and not _advance(box, 0, 1):
+        box.passes = passes
+    return _truth(box, True)
+
+
+@entry
 def await_transfer(self: int, arguments: int, count: int) -> int:
     box = _as_box(data_of(self))
     return _truth(box, _await(box, load(arguments, 0)))
