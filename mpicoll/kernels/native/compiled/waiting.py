@@ -14,6 +14,7 @@ from .python_api import call, call_with, decref, from_integer
 
 _SPIN_NANOSECONDS = 6_000
 _SPINS_BETWEEN_CLOCKS = 32
+_TURN_NANOSECONDS = 25_000
 _MESSAGE_DELAY = 5_000
 """The nanoseconds after the spinning from which a wait also moves messages."""
 KEEP_GIL_BYTES = 32 << 10
@@ -55,10 +56,13 @@ def goes_on_spinning(frame: Frame) -> bool:
 
 @compiled
 def _do_chores(host: Host, frame: Frame, now: int) -> None:
+    waited = now + host.patience - frame.due
+    if not (host.spins or frame.linger) and waited < _TURN_NANOSECONDS * host.size:
+        return  # The peers are most likely only waiting for a core.
     drive_mpi(host, new_frame())
     # Another thread may keep the GIL for long. Once all ranks are in the call, none is sending.
     is_first_wait = not (frame.has_met or frame.linger)
-    if is_first_wait and now + host.patience - frame.due > _MESSAGE_DELAY and has_messages(host):
+    if is_first_wait and waited > _MESSAGE_DELAY and has_messages(host):
         hold_gil(frame)
         move_messages(host)
         release_gil(frame)
