@@ -13,7 +13,7 @@ from ..transport.ring import Ring
 from ..transport.state import COMPILED, GATE, HAS_WAITED
 from ..transport.threads import SafeLock, Worker
 from ..transport.waiting import Backoff
-from .work import WAITING, Work, first_to_end
+from .work import LONGEST_GAP, SHORTEST_GAP, WAITING, Work, first_to_end
 
 T = TypeVar("T")
 
@@ -36,7 +36,12 @@ class BegunWork(QueuedWork[T]):
     def __init__(self, stream: "Stream", can_end: Callable[[], bool]) -> None:
         self._stream, self._can_end = stream, can_end
 
+    def _least_gap(self) -> float:
+        """A poll can end it, so a sleep only makes this rank late, unless a thread has taken it."""
+        return SHORTEST_GAP if self._stream._runner else LONGEST_GAP  # type: ignore[attr-defined]
+
     def _advance(self) -> None:
+        self._stream.ring.state[HAS_WAITED] = 1
         if self._can_end():
             self._stream.lend_thread(self)  # type: ignore[attr-defined]
 

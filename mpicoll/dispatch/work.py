@@ -20,7 +20,7 @@ WAITING = "a wait for asynchronous calls"
 _AWAIT_POLLS = 50e-6, 10e-3
 """The shortest and longest pause of an `await` that has to lend its thread to MPI."""
 
-_NAP_SHARE, _NAP_GAPS = 4, (50e-6, 5e-3)
+_NAP_SHARE, SHORTEST_GAP, LONGEST_GAP = 4, 50e-6, 5e-3
 """Polls sleep after this fraction of the time that they have gone on for, within these seconds."""
 _DEEPEST_CALLBACK = 16
 _QUICK_TURNS, _QUICK_LOOKS = 20, 100
@@ -153,12 +153,15 @@ class Work(Generic[T]):
         """
         now = time.monotonic()
         self._polled_since = self._polled_since or now
-        pause = min(max((now - self._polled_since) / _NAP_SHARE, _NAP_GAPS[0]), _NAP_GAPS[1])
+        pause = min(max((now - self._polled_since) / _NAP_SHARE, self._least_gap()), LONGEST_GAP)
         if now - max(Work._napped, self._polled_since) < pause:
             yield_core()
         else:
             time.sleep(1e-6)
             Work._napped = time.monotonic()
+
+    def _least_gap(self) -> float:
+        return SHORTEST_GAP
 
     def _watch(self) -> None:
         """From now on, end as soon as possible, even if nobody asks."""

@@ -15,7 +15,7 @@ CALLS = 5
 SHUT = 6
 """1 once the ring is closed or broken."""
 HAS_WAITED = 7
-"""1 if the program has had to wait for queued work since a call last began early in vain."""
+"""1 if the program has waited or polled for queued work since a call last began early in vain."""
 WORDS = HAS_WAITED + 1
 
 NO_PLAN = 0
