@@ -92,7 +92,8 @@ class Route:
         if ring is not None and (begin := self.begin) is not None and handle not in runners:
             runners[handle] = shortcuts.for_nonblocking(ring, method, begin, runners, handle)
             # Checked afterwards, as the ring's thread may change these at any moment.
-            if self.begin is None or self.refusal or method.name in self._background.doubts:
+            is_barred = self.refusal or self.is_beside_extension or self.begin is None
+            if is_barred or method.name in self._background.doubts:
                 runners.pop(handle, None)
 
     def turn(self, name: str) -> tuple[Communicator, Any] | None:

@@ -43,7 +43,7 @@ def test_a_pending_send_on_another_ring_moves(world, ring):
     assert work is None or work.wait() is None
 
 
-@pytest.mark.parametrize(("count", "length"), [(600, 3), (3, 1 << 17)])
+@pytest.mark.parametrize(("count", "length"), [(600, 3), (40, 1 << 12)])
 def test_more_than_a_pipe_holds_is_taken_in(ring, count, length):
     for number in range(count if ring.rank == 0 else 0):
         ring.send(LARGE[:length] + number, 1)

@@ -69,7 +69,11 @@ def test_a_cancelled_receive_leaves_its_message(ring, length):
 
 
 @several
-def test_a_short_asynchronous_send_is_not_held_up_by_a_message_that_has_come(world, one_host):
+def test_a_short_asynchronous_send_is_not_held_up_by_a_message_that_has_come(
+    world, one_host, monkeypatch
+):
+    # Or the progress thread may be at the pipe, taking in the peer's long message.
+    monkeypatch.setattr("mpicoll.transport.waiting.Backoff.main_sleeps", True)
     with world.dup(backend="shm") as ring:
         after, before = neighbours(ring)
         ring.send(message(3, ring.rank), before, tag=1)
