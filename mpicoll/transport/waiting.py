@@ -42,7 +42,7 @@ class Backoff:
 
     def __init__(self, ring: Ring | None = None) -> None:
         """With a `ring`, the wait is for its ranks, and ends as soon after their news as it can."""
-        self.since = self._active = time.monotonic()
+        self.since = self._active = self._moved = time.monotonic()
         self._has_flushed, self._driven = False, 0.0
         self._doorbell = ring and ring.doorbell
         # Any other thread may share its core with the program's own work.
@@ -50,7 +50,7 @@ class Backoff:
         self._poll_time = _POLL_TIME if ring and is_main and not ring.family.crowded else 0.0
 
     def restart(self) -> None:
-        self.since = self._active = time.monotonic()
+        self.since = self._active = self._moved = time.monotonic()
         self._has_flushed, self._driven = False, 0.0
 
     @property
@@ -98,12 +98,16 @@ class Backoff:
             watchdog.flush_output()
         is_early, drove = began - self.since < _POLL_TIME, False
         # That MPI has work is only a guess, which must not keep a long wait from sleeping.
-        if may_rest and (is_early or self._driven < (began - self.since) * _DRIVE_SHARE):
+        budget = (began - self.since - _POLL_TIME) * _DRIVE_SHARE
+        if may_rest and (is_early or self._driven < budget):
             drove = drive_mpi()
-        if (moved := serve(activity)) or (drove and is_early):
-            self._active = began
+        if moved := serve(activity):
+            self._active = self._moved = began
+        elif not is_early:
+            self._active = self._moved  # So the guesses of the first second shorten no sleep.
+            self._driven += (time.monotonic() - began) * drove
         elif drove:
-            self._driven += time.monotonic() - began
+            self._active = began
         return moved or drove
 
     def _rest(self, began: float) -> float:
