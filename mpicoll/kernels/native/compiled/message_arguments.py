@@ -16,7 +16,15 @@ from .message_engine import (
     new_transfer,
     pack_layout,
 )
-from .objects import dtype_of, field, get, get_by_number, ndim_of, pending_error, shape_of
+from .objects import (
+    can_leave_to_python,
+    dtype_of,
+    field,
+    get,
+    get_by_number,
+    ndim_of,
+    shape_of,
+)
 from .pipes import as_transfer
 from .python_api import (
     call_with,
@@ -33,7 +41,6 @@ from .python_api import (
 X, DEST, SOURCE, TAG, OUT, LIKE, ASYNC = range(7)
 NO_PEER, UNFIT = -1, -2
 
-_error_is = external("PyErr_ExceptionMatches", 1)
 _bytes_length = external("PyBytes_Size", 1)
 
 
@@ -95,12 +102,7 @@ def new_call(box: NativeBox, kind: int, peer: int, tag: int, layout: int) -> int
 
 @compiled
 def missed(kit: MessageKit) -> int:
-    """Python will meet any error again and explain it, but not Ctrl-C."""
-    if pending_error() != 0:
-        if not _error_is(kit.exception) & 1:
-            return 0
-        clear_error()
-    return give(kit.miss)
+    return give(kit.miss) if can_leave_to_python(kit.exception) else 0
 
 
 @compiled

@@ -9,15 +9,14 @@ from .machine import load, store
 from .mpi4py_buffers import cut, flat, handle_of, keep, locate, new_words, unpack
 from .objects import (
     are_equal,
-    error_matches,
+    can_leave_to_python,
     field,
     get,
     get_by_number,
     index_of,
-    pending_error,
     vectorcall,
 )
-from .python_api import clear_error, data_of, decref, from_integer, give, to_integer, type_of
+from .python_api import data_of, decref, from_integer, give, to_integer, type_of
 
 _COLLECTIVE, _X, _OUT, _OP, _ROOT, _AXIS, _CONCAT_AXIS, _LIKE, _COUNTS, _RETURN_COUNTS = range(10)
 _as_reader, _new_buffer, _as_buffer = view_as(Reader), on_stack(Spec), view_as(Spec)
@@ -163,11 +162,7 @@ def _run(reader: Reader, kept: int, call: int, sent: int, expected: int) -> int:
 
 @compiled
 def _missed(reader: Reader) -> int:
-    """Python will meet the same error, unless it is one like Ctrl-C."""
-    if pending_error() and error_matches(reader.exception) & 1 == 0:
-        return 0
-    clear_error()
-    return reader.miss
+    return reader.miss if can_leave_to_python(reader.exception) else 0
 
 
 @compiled

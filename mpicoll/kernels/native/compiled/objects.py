@@ -7,7 +7,17 @@ from llvmlite import ir
 from ..records import WORD, Host
 from .language import I64, compiled, external, primitive
 from .machine import Builder, load, load_int32, pointer
-from .python_api import _DIMENSIONS, _DTYPE, _NDIM, call_with, decref, from_integer, give, type_of
+from .python_api import (
+    _DIMENSIONS,
+    _DTYPE,
+    _NDIM,
+    call_with,
+    clear_error,
+    decref,
+    from_integer,
+    give,
+    type_of,
+)
 
 VIEW, WRAP, WILL_WRITE, FORM = range(4)
 """The fields of an `arrays.Adapter`."""
@@ -59,6 +69,15 @@ def field(values: int, index: int) -> int:
 def item_count(values: int) -> int:
     """Of a tuple or a list."""
     return load(values + _ITEM_COUNT, 0)
+
+
+@compiled
+def can_leave_to_python(exception: int) -> bool:
+    """Clears an error that Python will meet again and explain. One like Ctrl-C stays set."""
+    if pending_error() != 0 and error_matches(exception) & 1 == 0:
+        return False
+    clear_error()
+    return True
 
 
 @compiled
