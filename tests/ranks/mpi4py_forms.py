@@ -9,7 +9,13 @@ class OnlyDLPack:
     """As an array whose library refuses to export it as a buffer."""
 
     def __init__(self, x):
-        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+        self._x = x
+
+    def __dlpack__(self, **options):
+        return self._x.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._x.__dlpack_device__()
 
     def __buffer__(self, flags):
         raise BufferError("use DLPack")
