@@ -4,13 +4,22 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import MpicollError
 from .cores import DRAIN_LIMIT, Core, InterpretedCore
 from .transfers import ANY, BASE_ALLOWANCE, NO_MEMORY, SEND, Transfer
 
-__all__ = ["ANY", "DRAIN_LIMIT", "Mailbox", "Restraint"]
+__all__ = ["ANY", "DRAIN_LIMIT", "Chase", "Mailbox", "Restraint"]
+
+
+class Chase(NamedTuple):
+    origin: int
+    number: int
+    sends: bool
+    """Whether the rank that it comes from waits in a send."""
+    hops: int = 0
+    is_sure: bool = True
 
 
 class Restraint:
@@ -28,8 +37,11 @@ class Restraint:
     def note_refusal(self, mailbox: "Mailbox") -> None:
         """A message has been held back."""
 
-    def pass_on(self, mailbox: "Mailbox", origin: int) -> int | None:
-        """Who is to get a chase that `origin` began, if this rank is waiting at all."""
+    def pass_on(self, mailbox: "Mailbox", sender: int, sends: bool) -> tuple[int, bool] | None:
+        """Whom this rank is stuck on, if anyone, and whether in a send.
+
+        `sender` waits for this rank, in a send if `sends`.
+        """
         return None
 
 
@@ -81,21 +93,23 @@ class Mailbox:
             restraint.note_refusal(self)
         return moved
 
-    def hear(self, activity: object, origin: int, number: int, hops: int, is_sure: bool) -> None:
-        """Pass on a chase, which finds out whether `origin` is waiting for itself.
+    def hear(self, activity: object, sender: int, chase: Chase) -> None:
+        """Pass on a chase, which finds out whether its origin is waiting for itself.
 
         It goes from each waiting rank to the one that it waits for. Where that is not one rank of
         this ring, it goes straight back.
         """
-        if origin == self.ring.rank:
-            if number in self.chases:
-                self.chases[number] = is_sure
-            return
-        onward = activity.pass_on(self, origin) if isinstance(activity, Restraint) else ANY
-        if onward == ANY:
-            self.ring.tell_mailbox(origin, origin, number, hops, False)
-        elif onward is not None and hops < self.ring.size:
-            self.ring.tell_mailbox(onward, origin, number, hops + 1, is_sure)
+        if chase.origin == self.ring.rank:
+            if chase.number in self.chases:
+                self.chases[chase.number] = chase.is_sure
+        elif not isinstance(activity, Restraint):
+            self.ring.tell_mailbox(chase.origin, chase._replace(is_sure=False))
+        elif onward := activity.pass_on(self, sender, chase.sends):
+            rank, sends = onward
+            if rank == ANY:
+                self.ring.tell_mailbox(chase.origin, chase._replace(is_sure=False))
+            elif chase.hops < self.ring.size:
+                self.ring.tell_mailbox(rank, chase._replace(sends=sends, hops=chase.hops + 1))
 
     def steps(self, transfer: Transfer) -> int:
         """A count that grows while `transfer`, or a message that it is behind, gets further."""

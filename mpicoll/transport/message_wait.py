@@ -8,7 +8,7 @@ from itertools import count
 
 from ..errors import MpicollError
 from .layouts import PICKLE
-from .mailbox import Mailbox, Restraint
+from .mailbox import Chase, Mailbox, Restraint
 from .ring import Ring
 from .transfers import ANY, BASE_ALLOWANCE, DONE, MATCHED, PROBE, SEND, Transfer
 from .waiting import Wait
@@ -107,10 +107,14 @@ class MessageWait(Wait, Restraint):
     def note_refusal(self, mailbox: Mailbox) -> None:
         self._refused_since = self._refused_since or time.monotonic()
 
-    def pass_on(self, mailbox: Mailbox, origin: int) -> int | None:
+    def pass_on(self, mailbox: Mailbox, sender: int, sends: bool) -> tuple[int, bool] | None:
+        peer, is_send = self._awaited.peer, self._awaited.kind == SEND
         if self._awaited.stage >= MATCHED:
             return None  # Its bytes are on their way.
-        return self._awaited.peer if mailbox is self.ring.mailbox else ANY
+        if mailbox is not self.ring.mailbox:
+            return ANY, is_send
+        # A receive takes in all that its source sends, so the two are only slow.
+        return None if is_send != sends and peer in (sender, ANY) else (peer, is_send)
 
     def check(self) -> None:
         super().check()
@@ -151,7 +155,7 @@ class MessageWait(Wait, Restraint):
             if awaited.peer in (ANY, ring.rank):  # Any rank, or any thread, may be the one.
                 mailbox.chases[self._chase] = False
             else:
-                ring.tell_mailbox(awaited.peer, ring.rank, self._chase, 0, True)
+                ring.tell_mailbox(awaited.peer, Chase(ring.rank, self._chase, awaited.kind == SEND))
 
     def _awaited_ranks(self) -> Sequence[int]:
         return self.ring.others if (peer := self._awaited.peer) == ANY else [peer]

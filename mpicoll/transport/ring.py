@@ -11,7 +11,7 @@ from ..errors import CollectiveTimeoutError, MpicollError, PeerError, name_ranks
 from ..settings import Settings
 from . import census, farewells, losses, state, threads
 from .family import Family, Member, abandoned
-from .mailbox import Mailbox
+from .mailbox import Chase, Mailbox
 from .pace import Pace
 from .topology import Topology
 
@@ -226,9 +226,9 @@ class Ring:
         _asking[self] = None
         return inquiry
 
-    def tell_mailbox(self, rank: int, *content: object) -> None:
+    def tell_mailbox(self, rank: int, chase: Chase) -> None:
         if not self.closed:
-            self._tell([rank], _CHASE, *content)
+            self._tell([rank], _CHASE, *chase)
 
     def hear(self, notice: tuple, activity: object) -> None:
         """Act on a notice that came while this rank was doing `activity`."""
@@ -238,7 +238,7 @@ class Ring:
         elif kind == _BROKE:
             self.disable(*content)
         elif kind == _CHASE:
-            self.mailbox.hear(activity, *content)
+            self.mailbox.hear(activity, sender, Chase(*content))
         elif not self.closed:
             self._census.hear(sender, kind, content, partial(self._answer, activity))
             _asking[self] = None

@@ -313,6 +313,26 @@ def test_a_sender_is_held_back_while_another_rank_is_slow(ring, pattern):
 
 
 @three
+@pytest.mark.parametrize("source", [0, ANY])
+def test_a_send_and_its_slow_receive_are_not_taken_for_a_deadlock(ring, source):
+    length = MIB + 1
+    if ring.rank == 0:
+        ring.send(np.zeros(length), 2)
+        most = held(ring)
+        assert ring.recv(1)[-1] == 7
+    elif ring.rank == 1:
+        ring.send(np.full(length, 7), 0)
+    elif ring.rank == 2:
+        # The engine stands still for a while, and the wait goes on hearing notices.
+        (box := ring._ring.mailbox.core.box).in_mpi = 1
+        threading.Timer(0.1, setattr, (box, "in_mpi", 0)).start()
+        ring.probe(source)
+        ring.recv(0)
+    meet_outside_mpicoll()
+    assert ring.rank or most < 8 * length
+
+
+@three
 @pytest.mark.parametrize("middle", ["mpicoll", "mpi4py"])
 def test_a_sender_is_let_through_where_that_would_deadlock(comm, middle):
     length = MIB + 1
