@@ -31,7 +31,7 @@ class Base:
         """Runs the collective with these `Arguments`."""
         self._run_for_mpi = self._run
         """The same for mpi4py's calls, under a name that the profile can wrap."""
-        early = Early(partial(FinishedWork, stream), partial(_resume, stream, engine))
+        early = self._early(partial(FinishedWork, stream))
         self._queue = accelerate(partial(_queue, stream, engine), engine.cache, False, early)
         """`_run`, in the background."""
 
@@ -49,9 +49,12 @@ class Base:
 
         For one that ends at once, it gives `finished(result)`.
         """
-        engine = self._engine
-        early = Early(finished, partial(_resume, self._stream, engine))
+        engine, early = self._engine, self._early(finished)
         return engine.channel.accelerate(lambda *arguments: arguments, engine.cache, False, early)
+
+    def _early(self, finished: Callable[[Any], Any]) -> Early:
+        owners = self._stream, self._engine
+        return Early(finished, partial(_resume, *owners), partial(_complete, *owners))
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
@@ -89,6 +92,11 @@ def _queue(stream: Stream, engine: Engine, *arguments: Any) -> Any:
 def _resume(stream: Stream, engine: Engine, *arguments: Any) -> Any:
     work: Work[Any] = BegunWork(stream, engine.channel.is_offer_met)
     return stream.append(_for_later(engine, arguments), work, True)
+
+
+def _complete(stream: Stream, engine: Engine, *arguments: Any) -> Any:
+    stream.run_until(work := stream.submit(_for_later(engine, arguments)))
+    return work
 
 
 def _run_blocking(stream: Stream, engine: Engine, *arguments: Any) -> Any:

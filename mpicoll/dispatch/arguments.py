@@ -27,17 +27,17 @@ class Arguments(NamedTuple):
     like: Any = None
     counts: Any = None
     return_counts: bool = False
+    expected: list[int] | None = None
+    """The counts that `return_counts` must give, where the caller knows them."""
 
     def by_value(self) -> "Arguments":
         """With options that cannot change any more. Bad ones stay, for the check to refuse."""
-        collective, x, out, op, root, axis, concat_axis, like, counts, return_counts = self
+        collective, x, out, op, root, axis, concat_axis, like, counts = self[:9]
         if root is axis is counts is None:
             return self
         root, axis, concat_axis = map(as_index, (root, axis, concat_axis))
         counts = None if counts is None else _as_counts(counts)
-        return Arguments(
-            collective, x, out, op, root, axis, concat_axis, like, counts, return_counts
-        )
+        return Arguments(collective, x, out, op, root, axis, concat_axis, like, counts, *self[9:])
 
 
 class Operands:

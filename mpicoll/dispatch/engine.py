@@ -240,6 +240,8 @@ class Engine:
         source, target, model = operands.source, operands.target, operands.model
         try:
             check_out(target, prepared.dtype, plan.shape, prepared.request.device)
+            if given.expected not in (None, plan.rows):
+                raise ValueError(f"the counts are {plan.rows}, not {given.expected}")
         except (TypeError, ValueError) as error:
             self._agreement.reject(given.collective.name, error, has_entered=True)
         if prepared.request.device != CPU:

@@ -251,10 +251,12 @@ class Stream:
             self._alarm = alarm
             with suppress(Empty):
                 alarm.get(timeout=nap)
-            self._alarm, nap = None, min(2 * nap, _LONGEST_NAP)
+            self._alarm = None
             # A thread that is running work wakes this one for what it leaves.
-            if self._submitted == seen and (not self._queue or self._runner is not None):
+            is_long_run = self._runner is not None and nap == _LONGEST_NAP
+            if self._submitted == seen and (not self._queue or is_long_run):
                 return
+            nap = min(2 * nap, _LONGEST_NAP)
 
     def _run_queue(self, until: Work[Any] | None = None) -> bool:
         """Run queued work for as long as no other thread does. Returns whether there was any."""

@@ -65,9 +65,11 @@ class Early(NamedTuple):
     """(result), if the call has also ended."""
     resume: Callable[..., Any] | None
     """(*arguments), to queue the rest of it ahead of any other call."""
+    complete: Callable[..., Any] | None
+    """(*arguments), to run a call to its end, in which the other ranks are waiting."""
 
 
-LATE = Early(None, None)
+LATE = Early(None, None, None)
 
 
 class Channel(Backend):

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from mpi4py import MPI
 
+from ..collectives import ALLGATHERV, ALLTOALLV, GATHERV, Collective
 from ..communicator import Communicator
 from ..dtypes import BFLOAT16, DType, ReductionName
-from ..errors import MismatchError
 from .buffers import (
     BYTE,
     NUMBERS,
@@ -25,11 +25,7 @@ from .buffers import (
 
 Counts = int | list[int] | None
 Prepared = tuple[Callable[[Communicator], Any], DType, Counts, Counts]
-"""The step, its dtype, and how many elements this rank gives to and expects from each rank.
-
-A step's errors are the same on all ranks. It returns any further work, which may fail on one rank
-alone, as a `partial`.
-"""
+"""The step, its dtype, and how many elements this rank gives to and expects from each rank."""
 
 IN_PLACE = MPI.IN_PLACE
 _OPERATORS: dict[str, tuple[ReductionName, str]] = {
@@ -70,14 +66,6 @@ def as_root(place: Place, root: Any) -> int:
     if not 0 <= root < place.size:
         raise MPI.Exception(MPI.ERR_ROOT)
     return root
-
-
-def refuse_counts(place: Place, expected: object, counts: list[int]) -> NoReturn:
-    """A wrong total has failed in the agreement. This is for the right one, split otherwise."""
-    raise MismatchError(
-        f"rank {place.rank} on {MPI.Get_processor_name()} expects the counts {expected}, "
-        f"but the ranks sent {counts}"
-    )
 
 
 def barrier(place: Place) -> Prepared:
@@ -127,14 +115,8 @@ def alltoall(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
 
 def allgatherv(place: Place, sendbuf: Any, recvbuf: Any) -> Prepared:
     out = uneven(recvbuf, True, place.size)
-    in_place = is_in_place(sendbuf)
-    x = out.block(place.rank) if in_place else _input(sendbuf, out)
-
-    def step(ring: Communicator) -> Any:
-        _, counts = ring.allgatherv(x, out=out.joined, return_counts=True)
-        return partial(_fill, ring, out, counts)
-
-    return step, x.dtype, len(x), out.counts
+    x = out.block(place.rank) if is_in_place(sendbuf) else _input(sendbuf, out)
+    return partial(_fill, out, ALLGATHERV, x, None, None), x.dtype, len(x), out.counts
 
 
 def gatherv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
@@ -143,12 +125,7 @@ def gatherv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
         return lambda ring: ring.gatherv(x, root=root), x.dtype, len(x), None
     out = uneven(recvbuf, True, place.size)
     x = out.block(root) if is_in_place(sendbuf) else _input(sendbuf, out)
-
-    def step(ring: Communicator) -> Any:
-        _, counts = ring.gatherv(x, root=root, out=out.joined, return_counts=True)
-        return partial(_fill, ring, out, counts)
-
-    return step, x.dtype, len(x), out.counts
+    return partial(_fill, out, GATHERV, x, root, None), x.dtype, len(x), out.counts
 
 
 def scatterv(place: Place, sendbuf: Any, recvbuf: Any, root: int) -> Prepared:
@@ -227,12 +204,7 @@ def _exchange(place: Place, sendbuf: Any, recvbuf: Any, parse: Callable[..., Blo
     out = parse(recvbuf, True, place.size)
     sent = out if is_in_place(sendbuf) else parse(sendbuf, False, place.size)
     x = _alike(sent.pack(), out)
-
-    def step(ring: Communicator) -> Any:
-        _, counts = ring.alltoallv(x, sent.counts, out=out.joined, return_counts=True)
-        return partial(_fill, ring, out, counts)
-
-    return step, x.dtype, sent.counts, out.counts
+    return partial(_fill, out, ALLTOALLV, x, None, sent.counts), x.dtype, sent.counts, out.counts
 
 
 def _own_block(place: Place, array: Array) -> Array:
@@ -259,9 +231,11 @@ def _alike(array: Array, model: Array | Blocks) -> Array:
     return np.empty(0, model.dtype)
 
 
-def _fill(ring: Communicator, out: Blocks, counts: list[int]) -> None:
-    if counts != out.counts:
-        refuse_counts(ring, out.counts, counts)
+def _fill(
+    out: Blocks, collective: Collective, x: Array, root: int | None, counts: Any, ring: Communicator
+) -> None:
+    axes = 0, 0 if collective.splits else None
+    ring._run_for_mpi(collective, x, out.joined, None, root, *axes, None, counts, False, out.counts)
     out.unpack()
 
 

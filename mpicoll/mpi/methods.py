@@ -8,7 +8,6 @@ from mpi4py import MPI
 
 from ..transport.cores import MISS, miss
 from . import nonblocking, objects
-from .arrays import refuse_counts
 from .calls import NONBLOCKING, ON_ARRAYS, ON_OBJECTS, Method
 from .route import DISAGREEMENTS, beginners, close_route, direct, route_of
 from .shortcuts import Runners
@@ -55,8 +54,6 @@ def _method(method: Method, runners: Runners, go_on: Callable[..., Any]) -> Any:
 
 def _go_on(method: Method, comm: Any, found: Any, *arguments: Any) -> None:
     route = route_of(comm)
-    if type(found) is list:
-        refuse_counts(route, route.prepare(method, arguments)[3], found)
     if found is MISS:
         route.run(method, arguments)
     else:

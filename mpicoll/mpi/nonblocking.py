@@ -16,14 +16,15 @@ from mpi4py import MPI
 from ..dispatch.work import first_to_end
 from . import extensions
 from .arrays import REDUCTIONS
+from .buffers import DTYPES
 from .calls import NONBLOCKING, Method
 from .requests import CollectiveRequest
 from .route import INVALID, Route, routes
 from .starter import IS_UNSAFE, Starter
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
-_UNCHANGING = (int, MPI.Op)
-_SHAREABLE = {*_UNCHANGING, np.ndarray, type(None), type(MPI.IN_PLACE)}
+_SEQUENCES = list, tuple
+_SHAREABLE = {int, MPI.Op, np.ndarray, type(None), type(MPI.IN_PLACE)}
 _numbers = itertools.count()
 
 
@@ -52,8 +53,12 @@ def queue(
     datatypes: list[Any] = []
     if "recvcounts" in method.parameters or not _SHAREABLE.issuperset(map(type, arguments)):
         # MPI may yet get the call, after the program has changed its counts or freed its datatypes.
-        named = zip(method.parameters, arguments, strict=True)
-        arguments = tuple([_freeze(each, datatypes, name.endswith("buf")) for name, each in named])
+        arguments = tuple(
+            [
+                (_freeze_buffer if name.endswith("buf") else _freeze)(each, datatypes)
+                for name, each in zip(method.parameters, arguments, strict=True)
+            ]
+        )
     errors: list[Exception] = []
     myself, most_tags = _myself()
     number, starter = next(_numbers), route.starter
@@ -146,15 +151,24 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
     return None
 
 
-def _freeze(value: Any, datatypes: list[Any], is_buffer: bool) -> Any:
-    """A copy of an argument that shares only the buffer's memory with it."""
-    if type(value) in _UNCHANGING or (is_buffer and type(value) is np.ndarray):
-        return value
-    if isinstance(value, list | tuple):
-        items = [_freeze(item, datatypes, is_buffer and not i) for i, item in enumerate(value)]
+def _freeze_buffer(spec: Any, datatypes: list[Any]) -> Any:
+    """A copy of a buffer specification that shares only the buffer with it."""
+    if not (isinstance(spec, _SEQUENCES) and spec):
+        return spec
+    return [spec[0], *[_freeze(each, datatypes) for each in spec[1:]]]
+
+
+def _freeze(value: Any, datatypes: list[Any]) -> Any:
+    """A copy of counts, displacements or datatypes."""
+    if isinstance(value, MPI.Datatype):
+        if value.handle not in DTYPES and value and not value.is_predefined:
+            datatypes.append(value := value.Dup())
+    elif isinstance(value, _SEQUENCES):
+        is_plain = set(map(type, value)) == {int}
+        items = list(value) if is_plain else [_freeze(each, datatypes) for each in value]
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, MPI.Datatype) and value and not value.is_predefined:
-        datatypes.append(value := value.Dup())
-    elif not is_buffer and hasattr(value, "__len__") and not isinstance(value, str):
+    elif isinstance(value, dict):
+        return value.copy()
+    elif hasattr(value, "__len__") and not isinstance(value, str):
         return np.array(value).tolist()
     return value

@@ -133,16 +133,15 @@ class Route:
             reason = self.refusal
         else:
             poll = self._background if background else self._blocking
-            reason = rest = None
+            reason = None
             try:
                 if type(call) is str or method.name in poll.doubts:
                     reason = poll.vote_on(ring, method, arguments, call)
                 if reason is None:
-                    rest = call[0](ring)
+                    call[0](ring)
+                    return None
             except DISAGREEMENTS as error:
                 reason = self._settle(poll, method, arguments, call, error)
-            if reason is None:
-                return rest() if type(rest) is partial else None
         if background:
             return self._leave_later(method, arguments, reason)
         return self.leave(method, arguments, reason, self.mpi)

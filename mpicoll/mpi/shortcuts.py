@@ -5,7 +5,6 @@ A runner gives one of these, or raises what the ring does.
     MISS            it has done nothing, and Python is to read the arguments
     None            a blocking call has run
     a str           MPI is to run it, for this reason
-    a list          it has run, but with these counts in place of the expected ones
     anything else   what `Route.begin` gave for a nonblocking call
 """
 
@@ -87,8 +86,6 @@ def for_nonblocking(
 def _runner(ring: Communicator, method: Method, numbers: dict[str, int], objects: Any) -> Runner:
     names = method.parameters
     collective = COLLECTIVES[_RING_NAMES.get(method.name, method.name.lower())]
-    if collective.uneven and collective.joins and "blocks" not in numbers:
-        return miss  # Python has to check the counts when they have come.
     flags = "from_root", "to_root", "splits", "joins", "uneven"
     numbers |= {name: getattr(collective, name) for name in flags}
     numbers |= {

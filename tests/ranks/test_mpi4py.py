@@ -203,11 +203,21 @@ def test_ranks_that_differ_get_a_mismatch_and_can_go_on(MPI, wrapped):
     assert c.allreduce(c.rank) == sum(range(size))
 
 
-def test_counts_with_the_right_total_and_wrong_parts_are_found(wrapped):
-    counts = [2, 0] + [1] * (wrapped.size - 2)
-    for form in (counts, (counts, None)):
-        with pytest.raises(mpicoll.MismatchError, match=r"expects the counts \[2, 0"):
-            wrapped.Allgatherv(np.ones(1), [np.zeros(wrapped.size), form])
+@pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "nonblocking"])
+@pytest.mark.parametrize("name", ["Allgatherv", "Gatherv", "Alltoallv"])
+def test_counts_with_the_right_total_and_wrong_parts_are_found(
+    wrapped, monkeypatch, name, is_blocking
+):
+    monkeypatch.setattr("mpicoll.mpi.voting._VOTES_AFTER_DOUBT", 1)
+    size, right = wrapped.size, [1] * wrapped.size
+    x, counts = np.ones(size if name == "Alltoallv" else 1), [2, 0, *right[2:]]
+    for starts in (None, None, range(2 * size, 0, -2)):
+        out = np.zeros(3 * size)
+        with pytest.raises(mpicoll.MismatchError, match=r"receives \[2, 0"):
+            call(wrapped, name, is_blocking, x, [out, (right if wrapped.rank else counts, starts)])
+        assert not out.any()
+        for _ in range(3):  # Until compiled code runs it.
+            call(wrapped, name, is_blocking, x, [out, (right, starts)])
 
 
 def test_bad_arguments_raise_mpi4pys_error_and_the_call_can_be_repeated(MPI, wrapped):

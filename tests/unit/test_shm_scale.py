@@ -50,6 +50,7 @@ def test_what_different_ranks_poll_or_write_shares_no_pair_of_cache_lines(rank):
         (geometry.DESERTER, geometry.BELL + 16),
         *((at := geometry.header_offset(rank, step), at + 64) for step in (0, 1)),
         (geometry.PROGRESS, geometry.PROGRESS + 8),
+        (geometry.ROLL, geometry.ROLL + 8),
         (geometry.REPORT, geometry.REPORT + NOTE_BYTES + 2 * TILE_BYTES),
         (geometry.VERDICT, geometry.VERDICT + NOTE_BYTES + TILE_BYTES),
         (geometry.BOARDS, geometry.BOARDS + 1),

@@ -65,6 +65,8 @@ class Host(ctypes.Structure):
     """How many calls, in any thread, may touch the segment."""
     patience: int
     """The nanoseconds for which a wait does without Python."""
+    courtesy: int
+    """Those by which an asynchronous call spins longer, for a program that waits anyway."""
     main_thread: int
     iprobe: int
     """MPI_Iprobe, if the main thread may call it. The next three are its arguments."""
@@ -83,6 +85,8 @@ class Host(ctypes.Structure):
     """A shared word for each rank: how many blocking sends wait for it to make room."""
     bell: int
     """The two shared words of compiled.doorbell."""
+    roll: int
+    """The shared word of compiled.roll_call."""
     headers: int
     radix: int
     """Of the tree through which the ranks meet, or 0 if each polls all others."""

@@ -8,10 +8,10 @@ import numpy as np
 
 from .records import _record
 
-WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, KEYS, PREPARED, HISTORY, SHAPES = range(9)
-ADAPTERS, COUNTS, ROWS = range(9, 12)
+WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, COMPLETE = range(6)
+KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(6, 13)
 """The items of the tuple that `dispatch` is bound to."""
-ARGUMENTS = 10
+ARGUMENTS = 11
 IN_ONE_STEP, IN_SLICES, UP_THE_TREE, THROUGH_SLOTS = range(4)
 """A `Plan`'s algorithms for private arrays, each a compiled function of that name."""
 SIZE_CLASSES = 128
@@ -155,6 +155,7 @@ class Invocation(ctypes.Structure):
     like: int
     counts: int
     return_counts: int
+    expected: int
     owner: int
     """The tuple that the entry is bound to."""
     prepared: int
@@ -168,6 +169,6 @@ class Invocation(ctypes.Structure):
     blind_key: int
     """Unless 0, the key of a call in which this rank has no array."""
     is_early: int
-    """Whether it is asynchronous, and so may not wait."""
+    """Whether it may not wait: it is asynchronous, and not all ranks are known to be in it."""
     has_met: int
     is_bad: int

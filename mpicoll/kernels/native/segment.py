@@ -23,6 +23,8 @@ from .schedules import Announcement
 
 _SPINS = 256
 _PATIENCE_NANOSECONDS, _MOST_PATIENCE = 1_500_000, 32
+_COURTESY_NANOSECONDS = 44_000
+"""Without it, ranks take turns at being late from the queue."""
 _REGIONS = regions.current.ctypes.data
 _NOTICE_SECONDS = 0.5
 """How long a rank that has abandoned a call gets to say why."""
@@ -53,9 +55,9 @@ class Segment:
         host.spins = 0 if ring.family.crowded else _SPINS
         # Ranks that share cores wait for each other's turns, which Python would only make longer.
         turns = min(max(size // 2, 1), _MOST_PATIENCE) if ring.family.crowded else 1
-        host.patience = turns * _PATIENCE_NANOSECONDS
+        host.patience, host.courtesy = turns * _PATIENCE_NANOSECONDS, _COURTESY_NANOSECONDS
         host.deserter, host.bell = base + layout.DESERTER, base + layout.BELL
-        host.stalled_sends = base + layout.STALLED_SENDS
+        host.stalled_sends, host.roll = base + layout.STALLED_SENDS, base + layout.ROLL
         host.headers, host.progress = base + layout.HEADERS, base + layout.PROGRESS
         host.reports, host.verdicts = base + layout.REPORT, base + layout.VERDICT
         host.boards, host.board_bytes = base + layout.BOARDS, geometry.board_bytes

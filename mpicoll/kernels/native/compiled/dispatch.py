@@ -11,6 +11,7 @@ from ..records import WORD, Host
 from ..schedules import (
     ADAPTERS,
     ARGUMENTS,
+    COMPLETE,
     FALLBACK,
     FINISHED,
     IN_TURN,
@@ -41,8 +42,8 @@ from .objects import (
     WILL_WRITE,
     WRAP,
     are_equal,
+    can_leave_to_python,
     dtype_of,
-    error_matches,
     field,
     get,
     hash_of,
@@ -62,7 +63,6 @@ from .objects import (
 from .python_api import (
     as_host,
     call_with,
-    clear_error,
     data_of,
     decref,
     from_integer,
@@ -278,20 +278,17 @@ def _run(work: Workspace, host: Host, current: Invocation) -> int:
             outcome = attempt_call(work, host, current, False)
     if outcome == AGREED:
         answer = _answer(work, host, current)
-        if answer == 0 or not current.is_early:
+        if answer == 0 or field(current.owner, FINISHED) == host.none:
             return answer
         finished = call_with(field(current.owner, FINISHED), answer)
         decref(answer)
         return finished
     if outcome == RAISED:
         return 0
-    if pending_error():
-        # Python will meet the same error, and tell the other ranks. Ctrl-C would not come again.
-        if error_matches(work.exception) & 1 == 0:
-            if current.has_met:
-                abandon(host)
-            return 0
-        clear_error()
+    if not can_leave_to_python(work.exception):
+        if current.has_met:
+            abandon(host)
+        return 0
     store(host.state, MET_IN_VAIN, current.has_met)
     return host.miss
 
@@ -303,12 +300,13 @@ def dispatch(self: int, arguments: int, count: int) -> int:
     host, answer = as_host(work.host), as_host(work.host).miss
     is_over = host.closed or load(host.state, SHUT) or load(host.state, ABANDONED)
     is_free = not (is_over or work.busy or load(host.state, MET_IN_VAIN))
-    takes_turn = field(self, IN_TURN) != work.true
+    takes_turn, fallback = field(self, IN_TURN) != work.true, FALLBACK
     if is_free and not (takes_turn and load(host.state, GATE) | load(host.state, COMPILED)):
         current = _as_invocation(_new_invocation())
         for i in range(ARGUMENTS):
             store(address_of(current), i, load(arguments, i) if i < count else host.none)
-        current.owner, current.is_early = self, field(self, FINISHED) != host.none
+        is_asynchronous = field(self, FINISHED) != host.none
+        current.owner, current.is_early = self, is_asynchronous
         work.busy = 1
         host.users += 1
         store(host.state, COMPILED, takes_turn)
@@ -318,7 +316,9 @@ def dispatch(self: int, arguments: int, count: int) -> int:
         release(0 if current.target == current.out else current.target)
         release(current.prepared)
         work.busy = 0
-        if current.is_early and host.offered:
+        if is_asynchronous and not current.is_early:
+            fallback = COMPLETE
+        elif is_asynchronous and host.offered:
             # No other call may come between the offer and the rest.
             answer = vectorcall(field(self, RESUME), arguments, count, 0)
             if answer == 0:
@@ -326,4 +326,4 @@ def dispatch(self: int, arguments: int, count: int) -> int:
                 tell_peers_why(host)
         store(host.state, COMPILED, 0)
         host.users -= 1
-    return vectorcall(field(self, FALLBACK), arguments, count, 0) if answer == host.miss else answer
+    return vectorcall(field(self, fallback), arguments, count, 0) if answer == host.miss else answer

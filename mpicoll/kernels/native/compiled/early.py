@@ -16,9 +16,6 @@ from .staged import offer
 from .steps import SIGNATURE, header, neighbour, raise_flag
 from .waiting import KEEP_GIL_BYTES, as_frame, goes_on_spinning, new_frame
 
-_LONGER_NANOSECONDS = 44_000
-"""For a program that waits anyway. Else ranks take turns at being late from the queue."""
-
 
 @compiled
 def takes_one_meeting(host: Host, plan: Plan, block: int) -> bool:
@@ -26,6 +23,19 @@ def takes_one_meeting(host: Host, plan: Plan, block: int) -> bool:
     if plan.program or plan.large or host.radix or plan.algorithm != IN_ONE_STEP:
         return False
     return block <= plan.chunk and block * host.size <= 2 * KEEP_GIL_BYTES
+
+
+@compiled
+def begin_short_wait(host: Host, frame: Frame) -> None:
+    if load(host.state, HAS_WAITED):
+        frame.since = nanoseconds() + host.courtesy
+
+
+@compiled
+def end_short_wait(host: Host, have_come: bool) -> bool:
+    if not have_come:
+        store(host.state, HAS_WAITED, 0)
+    return have_come
 
 
 @compiled
@@ -49,11 +59,9 @@ def offer_early(host: Host, plan: Plan, x: int) -> bool:
     offer(host, frame, plan, 0)
     raise_flag(host, plan.signature)
     host.offered = plan.signature
-    if load(host.state, HAS_WAITED):
-        frame.since = nanoseconds() + _LONGER_NANOSECONDS
-    if _all_agree(host, frame, host.spins != 0):
+    begin_short_wait(host, frame)
+    if end_short_wait(host, _all_agree(host, frame, host.spins != 0)):
         return True
-    store(host.state, HAS_WAITED, 0)
     wake_all(host)  # Others may be asleep, and have only this rank to wait for.
     return False
 

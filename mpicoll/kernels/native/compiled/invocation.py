@@ -2,7 +2,7 @@
 
 from ....transport.state import CALLS, NO_PLAN
 from ...prepared import HISTORY_LENGTH, MOST_AXES, PreparedCall
-from ...routing import ABSENT, COUNTS_STAGE, Routing
+from ...routing import ABSENT, COUNTS_STAGE, NO_AXIS, Routing
 from ..records import WORD, Host
 from ..schedules import COUNTS, HISTORY, ROWS, SHAPES, Invocation, Workspace
 from .collectives import aim, known_plan, run_plan, run_schedule
@@ -30,7 +30,9 @@ from .python_api import (
     give,
     is_contiguous,
     is_writeable,
+    to_integer,
 )
+from .roll_call import MOST_BYTES_AT_ONCE, all_are_present
 from .routing import as_routing, measure, route, runs_in_place, sign, tell, words_at
 from .steps import AGREED, RAISED, as_plan
 from .waiting import as_frame, hold_gil, new_frame
@@ -155,6 +157,24 @@ def _is_brief(host: Host, schedule: int, block: int) -> bool:
 
 
 @compiled
+def _may_wait(work: Workspace, host: Host, current: Invocation, routing: Routing) -> bool:
+    """An asynchronous call may if it is short, and all ranks are in it."""
+    if current.is_early and host.size == work.size:
+        copies = work.size if routing.split == NO_AXIS and routing.join != NO_AXIS else 1
+        if copies * _bytes_of(routing, work.shape) <= MOST_BYTES_AT_ONCE:
+            current.is_early = not all_are_present(host)
+    return not current.is_early
+
+
+@compiled
+def _brings_expected(work: Workspace, host: Host, expected: int) -> bool:
+    for peer in range(0 if expected == host.none else work.size):
+        if to_integer(item(expected, peer)) != load(work.rows, peer):
+            return False
+    return True
+
+
+@compiled
 def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: bool) -> int:
     """Meet the other ranks with the shape at `work.shape`, and run the call if they agree."""
     routing, schedules = (
@@ -164,7 +184,7 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
     shape, counts = words_at(work.shape), words_at(work.counts)
     told, heard = words_at(work.told), words_at(work.heard)
     signature = sign(routing, shape, counts, current.counts != host.none)
-    if signature == NO_PLAN or (current.is_early and routing.exchanges):
+    if signature == NO_PLAN or (routing.exchanges and not _may_wait(work, host, current, routing)):
         return UNFIT
     # Routing takes time for each rank, and a loop often repeats its call.
     if routing.uneven or work.routed != signature ^ current.collective:
@@ -182,10 +202,14 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
     block = work.block
     if block == ABSENT or 0 < routing.longest < block:
         return UNFIT
+    if not _brings_expected(work, host, current.expected):
+        return UNFIT
     if is_guess and block > _LARGEST_GUESS and not routing.exchanges:
         return UNFIT
     schedule = field(schedules, DATA_SCHEDULE)
-    if current.is_early and not _is_brief(host, schedule, block):
+    if current.is_early and not (
+        _is_brief(host, schedule, block) or _may_wait(work, host, current, routing)
+    ):
         return UNFIT
     if not _lay_out(work, host, current, routing):
         return UNFIT

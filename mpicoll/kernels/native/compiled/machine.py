@@ -106,6 +106,12 @@ def fetch_add(b: Builder, address: Any, value: Any) -> Any:
 
 
 @primitive
+def compare_and_swap(b: Builder, address: Any, expected: Any, value: Any) -> Any:
+    outcome = b.cmpxchg(pointer(b, address), expected, value, "seq_cst", "seq_cst")
+    return b.zext(b.extract_value(outcome, 1), I64)
+
+
+@primitive
 def fetch_and(b: Builder, address: Any, value: Any) -> Any:
     return b.atomic_rmw("and", pointer(b, address), value, "seq_cst")
 

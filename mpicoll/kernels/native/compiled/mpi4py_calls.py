@@ -4,11 +4,11 @@ For a call that is unusual or wrong, it gives MISS before the ranks have met.
 """
 
 from ..mpi4py_calls import DTYPE, REDUCTIONS, SUBJECT, Reader, Spec
+from ..schedules import ARGUMENTS
 from .language import compiled, entry, on_stack, view_as
 from .machine import load, store
 from .mpi4py_buffers import cut, flat, handle_of, keep, locate, new_words, unpack
 from .objects import (
-    are_equal,
     can_leave_to_python,
     field,
     get,
@@ -18,13 +18,13 @@ from .objects import (
 )
 from .python_api import data_of, decref, from_integer, give, to_integer, type_of
 
-_COLLECTIVE, _X, _OUT, _OP, _ROOT, _AXIS, _CONCAT_AXIS, _LIKE, _COUNTS, _RETURN_COUNTS = range(10)
+_COLLECTIVE, _X, _OUT, _OP, _ROOT, _AXIS, _CONCAT_AXIS, _, _COUNTS, _, _EXPECTED = range(ARGUMENTS)
 _as_reader, _new_buffer, _as_buffer = view_as(Reader), on_stack(Spec), view_as(Spec)
 
 
 @compiled
 def _new_call(reader: Reader, call: int, collective: int) -> int:
-    for place in range(_RETURN_COUNTS + 1):
+    for place in range(ARGUMENTS):
         store(call, place, reader.none if place else collective)
     return call
 
@@ -145,19 +145,15 @@ def _run(reader: Reader, kept: int, call: int, sent: int, expected: int) -> int:
     if reader.drops_result:
         store(call, _OUT, reader.none)
     store(call, _COUNTS, sent if sent else reader.none)
-    store(call, _RETURN_COUNTS, reader.true if expected else reader.none)
-    count = _RETURN_COUNTS + 1
+    store(call, _EXPECTED, expected if expected else reader.none)
+    count = ARGUMENTS
     while load(call, count - 1) == reader.none:
         count -= 1
     # Reading the arguments may have let in the ring's thread, which can close this way.
     if not reader.blocks and get(reader.runners, reader.handle) == 0:
         return reader.miss
     result = keep(kept, vectorcall(reader.run, call, count, 0))
-    if result == 0 or not reader.blocks:
-        return result
-    if expected and not are_equal(field(result, 1), expected):
-        return field(result, 1)
-    return reader.done
+    return reader.done if result and reader.blocks else result
 
 
 @compiled
