@@ -5,7 +5,9 @@ refuses the specification too, before it communicates.
 """
 
 import os
-from collections.abc import Sequence
+from array import ArrayType
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from operator import add, index
 from typing import Any
@@ -13,6 +15,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..arrays import adopt
+from ..arrays.frameworks import Torch, framework_of
 from ..dtypes import BFLOAT16, DType
 
 Array = np.ndarray[Any, Any]
@@ -53,6 +57,14 @@ DTYPES: dict[int, DType] = {
 """The dtype of each elementary datatype of this MPI library, by handle."""
 NUMBERS = {dtype: number for number, dtype in enumerate(dict.fromkeys(map(np.dtype, _CODES)), 1)}
 """A number for each of those dtypes that is the same on all ranks."""
+
+CODES = {code: DTYPES[MPI.Datatype.fromcode(code).handle] for code in "?bhilqBHILQfdFD"}
+"""The usual datatypes that are given as a letter."""
+VIEWERS: dict[type, Callable[[Any], Array | None]] = {
+    **dict.fromkeys((ArrayType, memoryview), np.asarray),
+    **dict.fromkeys((bytes, bytearray), partial(np.frombuffer, dtype=BYTE)),
+}
+"""By type, a quick way to the memory of a buffer, if it has one. Tensors' types come when seen."""
 
 _DLPACK_CPU = 1
 _HAS_GPU = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dri")))
@@ -251,6 +263,12 @@ def _adopt(buffer: Any, dtype: DType | None, reach: int | None) -> Array:
 
 def _import(tensor: Any, dtype: DType | None) -> Array:
     """An array that has DLPack or the CUDA array interface in place of the buffer protocol."""
+    framework = framework_of(tensor)
+    if isinstance(framework, Torch) and (array := _plain_tensor(framework, tensor)) is not None:
+        adopt(framework.module.empty(1))  # The first one turns on the compiled `plain`.
+        VIEWERS[type(tensor)] = partial(_plain_tensor, framework)
+        if array.dtype in NUMBERS:
+            return array
     memory: Any = MPI.buffer(tensor)
     if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] != _DLPACK_CPU:
         raise Unsupported("the buffer is on a device")
@@ -258,6 +276,10 @@ def _import(tensor: Any, dtype: DType | None) -> Array:
         return np.frombuffer(memory, np.from_dlpack(tensor).dtype if dtype is None else BYTE)
     except Exception:  # NumPy lacks some of DLPack's types.
         raise Unsupported(_NO_DTYPE) from None
+
+
+def _plain_tensor(framework: Torch, tensor: Any) -> Array | None:
+    return None if tensor.requires_grad or not tensor.is_cpu else framework.plain(tensor)
 
 
 def _slice(array: Array, start: int, count: int) -> Array:

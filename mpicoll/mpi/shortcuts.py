@@ -8,19 +8,17 @@ A runner gives one of these, or raises what the ring does.
     anything else   what `Route.begin` gave for a nonblocking call
 """
 
-from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
 from ..collectives import ALLGATHER, COLLECTIVES
 from ..communicator import Communicator
 from ..transport.cores import miss
 from .arrays import REDUCTIONS
-from .buffers import BYTE, DTYPES, NUMBERS
+from .buffers import CODES, DTYPES, NUMBERS, VIEWERS
 from .calls import Method
 from .voting import OPERATOR_PARTS, UNANIMOUS, Poll, method_part
 
@@ -35,8 +33,6 @@ _RING_NAMES = {
     "Reduce_scatter": "reduce_scatterv",
     "Reduce_scatter_block": "reduce_scatter",
 }
-_VIEWERS: dict[type, Any] = dict.fromkeys((array, memoryview), np.asarray)
-_VIEWERS |= dict.fromkeys((bytes, bytearray), partial(np.frombuffer, dtype=BYTE))
 _ELEMENTS = {dtype: (dtype, dtype.itemsize) for dtype in NUMBERS}
 _MASK = (1 << min(8 * MPI._sizeof(MPI.Op), 63)) - 1
 _HANDLES = {"handle_offset": MPI._addressof(MPI.SUM) - id(MPI.SUM), "handle_mask": _MASK}
@@ -48,8 +44,9 @@ _OPERATORS = {
 _TABLES = {
     "datatypes": {**_DATATYPES, MPI.DATATYPE_NULL.handle: None},
     "operators": {**_OPERATORS, MPI.OP_NULL.handle: None},
+    "codes": {code: _ELEMENTS[dtype] for code, dtype in CODES.items()},
     "elements": _ELEMENTS,
-    "viewers": _VIEWERS,
+    "viewers": VIEWERS,
     "in_place": MPI.IN_PLACE,
     "datatype_type": MPI.Datatype,
     "op_type": MPI.Op,

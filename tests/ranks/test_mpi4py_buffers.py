@@ -155,6 +155,8 @@ def test_bad_buffers_raise_what_mpi4py_raises(MPI, comms):
         ("Allgatherv", frozen, [x, counts[1:]]),
         ("Allgatherv", frozen, [x, [4.0, *counts[1:]]]),
         ("Allgatherv", frozen, [x, np.array(4.0)]),
+        ("Reduce_scatter", x, np.zeros(4), 4),
+        ("Bcast", [x, "no such type"]),
         ("Reduce_scatter", x, np.zeros(4), [3, *counts[1:]]),
     ]:
         with pytest.raises(Exception) as expected:
@@ -191,6 +193,7 @@ def test_no_argument_gains_or_loses_a_reference(MPI, comms):
     def references():
         for _ in range(5):
             comm.Alltoallv(*specs[:2])
+            comm.Alltoallv([x, ([200] * size, counts)], [y, 200, 300, "d"])
             comm.Bcast(specs[2])
             comm.Iallreduce(x, y).Wait()
             with pytest.raises((TypeError, ValueError)):

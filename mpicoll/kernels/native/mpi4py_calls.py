@@ -13,7 +13,7 @@ from .records import _record, words_of
 DTYPE, ITEMSIZE = SUBJECT, REDUCTIONS = range(2)
 """The items of a row of `Reader.elements`, and of one of `Reader.operators`."""
 _CONSTANTS = {"none": None, "true": True, "zero": 0, "miss": MISS, "exception": Exception}
-_CONSTANTS |= {"list": list, "tuple": tuple, "ndarray": np.ndarray, "nbytes": "nbytes"}
+_CONSTANTS |= {"list": list, "tuple": tuple, "ndarray": np.ndarray, "nbytes": "nbytes", "text": str}
 
 
 @_record
@@ -59,6 +59,7 @@ class Reader(ctypes.Structure):
     op_type: int
     datatypes: int
     operators: int
+    codes: int
     elements: int
     viewers: int
     none: int
@@ -70,6 +71,7 @@ class Reader(ctypes.Structure):
     tuple: int
     ndarray: int
     nbytes: int
+    text: int
     new_array: int
     set_base: int
     last_datatype: int
@@ -104,12 +106,14 @@ class Spec(ctypes.Structure):
     """Of this rank's block, if there is one for each rank, and else of the whole."""
     counts: int
     """A list of the blocks' lengths, or 0 if they are equal."""
+    places: int
+    """A list of where they start, or 0 if they lie in order with no gaps."""
 
 
 class Words(ctypes.Structure):
     """Room for the arguments of a call, or for a count and so many references."""
 
-    _fields_ = [(f"word{n}", ctypes.c_int64) for n in range(16)]
+    _fields_ = [(f"word{n}", ctypes.c_int64) for n in range(24)]
 
 
 def bind(numbers: Mapping[str, int], objects: Mapping[str, Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ A function that fails may leave an error set. `kept` is a `Words` with the refer
 
 from ..mpi4py_calls import DTYPE, ITEMSIZE, Reader, Spec, Words
 from .language import compiled, external, on_stack
-from .machine import load, store
+from .machine import copy, load, store
 from .objects import (
     attribute,
     call_pointer,
@@ -14,6 +14,7 @@ from .objects import (
     get,
     get_by_number,
     index_of,
+    item,
     item_count,
     item_of,
     ndim_of,
@@ -36,6 +37,8 @@ from .python_api import (
     type_of,
 )
 
+NEW = -1
+_LARGEST_FACTOR = 1 << 40
 new_words = on_stack(Words)
 _tuple_of = external("PySequence_Tuple", 1)
 
@@ -63,6 +66,9 @@ def _is_sequence(reader: Reader, value: int) -> bool:
 def _read_datatype(reader: Reader, kept: int, buffer: Spec, datatype: int) -> bool:
     if reader.has_types and _is_sequence(reader, datatype) and size_of(datatype) > 0:
         datatype = keep(kept, item_of(datatype, 0))
+    if datatype != 0 and type_of(datatype) == reader.text:
+        buffer.element = get(reader.codes, datatype)
+        return buffer.element != 0
     if datatype == 0 or type_of(datatype) != reader.datatype_type:
         return datatype == reader.none
     handle = handle_of(reader, datatype)
@@ -84,7 +90,8 @@ def unpack(reader: Reader, kept: int, buffer: Spec, spec: int) -> bool:
         return fields != 0
     length = item_count(fields)
     buffer.array, datatype = field(fields, 0), field(fields, length - 1)
-    if length == 2 and type_of(datatype) != reader.datatype_type and not reader.has_types:
+    is_type = type_of(datatype) == reader.datatype_type or type_of(datatype) == reader.text
+    if length == 2 and not (is_type or reader.has_types):
         buffer.count, datatype = datatype, reader.none
     elif length > 2:
         buffer.count = field(fields, 1)
@@ -107,7 +114,9 @@ def _view(reader: Reader, kept: int, buffer: Spec, is_written: bool) -> bool:
     if type_of(array) != reader.ndarray:
         viewer = get(reader.viewers, type_of(array))
         array = buffer.array = keep(kept, call_with(viewer, array)) if viewer else 0
-    if array == 0 or not is_dense(array) or (is_written and not is_writeable(array)):
+    if array == 0 or array == reader.none:
+        return False
+    if not is_dense(array) or (is_written and not is_writeable(array)):
         return False
     stored = reader.last_element
     if stored == 0 or field(stored, DTYPE) != dtype_of(array):
@@ -131,45 +140,72 @@ def _view(reader: Reader, kept: int, buffer: Spec, is_written: bool) -> bool:
 
 
 @compiled
-def _integer_at(values: int, index: int) -> int:
-    value = item_of(values, index)
+def _has_one_each(reader: Reader, values: int) -> bool:
+    if _is_sequence(reader, values) or type_of(values) == reader.ndarray:
+        return size_of(values) == reader.size
+    return values == reader.none or type_of(values) == type_of(reader.zero)
+
+
+@compiled
+def _integer_at(reader: Reader, values: int, peer: int, times: int, usual: int) -> int:
+    """None stands for `usual`, and a single integer for so many `times` itself. Negative if bad."""
+    if values == reader.none:
+        return usual
+    if type_of(values) == type_of(reader.zero):
+        number = index_of(values, 0)
+        return number * times if 0 <= number < _LARGEST_FACTOR else -1
+    value = item_of(values, peer)
     number = -1 if value == 0 else index_of(value, 0)
     decref(value)
     return number
 
 
 @compiled
-def _has_one_each(reader: Reader, values: int) -> bool:
-    is_sequence = _is_sequence(reader, values) or type_of(values) == reader.ndarray
-    return is_sequence and size_of(values) == reader.size
+def _set_number(numbers: int, index: int, value: int) -> bool:
+    number = from_integer(value)
+    return number != 0 and set_item(numbers, index, number) & 1 == 0
 
 
 @compiled
 def cut(reader: Reader, kept: int, buffer: Spec, counts: int, starts: int) -> bool:
-    """Narrow it to uneven blocks, which must lie in order with no gaps."""
-    has_counts, has_starts = counts != reader.none, starts != reader.none
-    if has_counts and not _has_one_each(reader, counts):
-        return False
-    if has_starts and not _has_one_each(reader, starts):
+    """Narrow it to uneven blocks."""
+    if not (_has_one_each(reader, counts) and _has_one_each(reader, starts)):
         return False
     share, extra = buffer.length // reader.size, buffer.length % reader.size
-    end = first = _integer_at(starts, 0) if has_starts else 0
-    buffer.counts = keep(kept, new_list(reader.size)) if first >= 0 else 0
-    if buffer.counts == 0:
+    buffer.counts = keep(kept, new_list(reader.size))
+    places = 0 if starts == reader.none else keep(kept, new_list(reader.size))
+    if buffer.counts == 0 or (places == 0 and starts != reader.none):
         return False
+    first = total = 0
     for peer in range(reader.size):
-        if has_starts and _integer_at(starts, peer) != end:
+        count = _integer_at(reader, counts, peer, 1, share + (peer < extra))
+        start = _integer_at(reader, starts, peer, peer, total) if count >= 0 else -1
+        if not (0 <= start <= buffer.length and count <= buffer.length - start):
             return False
-        count = _integer_at(counts, peer) if has_counts else share + (peer < extra)
-        number = from_integer(count) if 0 <= count <= buffer.length - end else 0
-        if number == 0:
+        if not _set_number(buffer.counts, peer, count):
             return False
-        set_item(buffer.counts, peer, number)
+        if places and not _set_number(places, peer, start):
+            return False
+        if peer == 0:
+            first = start
+        elif start != first + total:
+            buffer.places = places
         if peer == reader.rank:
-            buffer.own_start, buffer.own_length = buffer.start + end, count
-        end += count
-    buffer.start, buffer.length = buffer.start + first, end - first
+            buffer.own_start, buffer.own_length = buffer.start + start, count
+        total += count
+    buffer.start, buffer.length = buffer.start + first, total
     return True
+
+
+@compiled
+def copy_blocks(reader: Reader, buffer: Spec, joined: int, is_packing: bool) -> None:
+    """Between the `places` of `buffer` and the array `joined`."""
+    packed = data_of(joined)
+    for peer in range(reader.size):
+        block = data_of(buffer.array) + to_integer(item(buffer.places, peer)) * buffer.itemsize
+        nbytes = to_integer(item(buffer.counts, peer)) * buffer.itemsize
+        copy(packed if is_packing else block, block if is_packing else packed, nbytes)
+        packed += nbytes
 
 
 @compiled
@@ -198,13 +234,14 @@ def locate(reader: Reader, kept: int, buffer: Spec, has_blocks: bool, is_written
 
 @compiled
 def flat(reader: Reader, kept: int, buffer: Spec, start: int, length: int) -> int:
-    """So many of its elements as a vector, or 0."""
+    """So many of its elements as a vector, or 0. From NEW, they are an empty one's."""
     array, dtype = buffer.array, field(buffer.element, DTYPE)
-    if ndim_of(array) == 1 and dtype_of(array) == dtype and length_of(array) == length:
+    is_whole = ndim_of(array) == 1 and dtype_of(array) == dtype and length_of(array) == length
+    if is_whole and start == 0:
         return array
-    shape, data = new_words(), data_of(array) + start * buffer.itemsize
+    shape, data = new_words(), 0 if start == NEW else data_of(array) + start * buffer.itemsize
     store(shape, 0, length)
     view = new_from_descr(reader.new_array, reader.ndarray, give(dtype), 1, shape, 0, data)
-    if view != 0:
+    if view != 0 and start != NEW:
         call_pointer(reader.set_base, view, give(array))
     return keep(kept, view)

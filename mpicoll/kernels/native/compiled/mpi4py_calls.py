@@ -7,7 +7,7 @@ from ..mpi4py_calls import DTYPE, REDUCTIONS, SUBJECT, Reader, Spec
 from ..schedules import ARGUMENTS
 from .language import compiled, entry, on_stack, view_as
 from .machine import load, store
-from .mpi4py_buffers import cut, flat, handle_of, keep, locate, new_words, unpack
+from .mpi4py_buffers import NEW, copy_blocks, cut, flat, handle_of, keep, locate, new_words, unpack
 from .objects import (
     can_leave_to_python,
     field,
@@ -31,8 +31,11 @@ def _new_call(reader: Reader, call: int, collective: int) -> int:
 
 @compiled
 def _give_whole(reader: Reader, kept: int, buffer: Spec, call: int, place: int) -> bool:
-    store(call, place, flat(reader, kept, buffer, buffer.start, buffer.length))
-    return load(call, place) != 0
+    array = flat(reader, kept, buffer, NEW if buffer.places else buffer.start, buffer.length)
+    store(call, place, array)
+    if array and buffer.places and place == _X:
+        copy_blocks(reader, buffer, array, True)
+    return array != 0
 
 
 @compiled
@@ -42,7 +45,7 @@ def _in_place(reader: Reader, kept: int, buffer: Spec, call: int, place: int) ->
     has_blocks = reader.splits if place == _X else reader.joins
     if reader.splits > has_blocks or not locate(reader, kept, buffer, has_blocks != 0, True):
         return False
-    if not _give_whole(reader, kept, buffer, call, place):
+    if buffer.places or not _give_whole(reader, kept, buffer, call, place):
         return False
     if reader.splits == reader.joins:
         store(call, other, load(call, place))
@@ -62,13 +65,16 @@ def _read_pair(reader: Reader, kept: int, x: Spec, out: Spec, arguments: int, ca
         return False
     if reader.counts_at:
         length, counts = x.length, load(arguments, reader.counts_at)
-        if counts == reader.none or not cut(reader, kept, x, counts, reader.none):
+        is_each = counts != reader.none and type_of(counts) != type_of(reader.zero)
+        if not (is_each and cut(reader, kept, x, counts, reader.none)):
             return False
         if x.length != length:
             return False
     if not locate(reader, kept, out, reader.joins != 0, True):
         return False
     if x.own_length != out.own_length or x.element != out.element:
+        return False
+    if out.places and not reader.blocks:  # Only Python can fill them later.
         return False
     return _give_whole(reader, kept, x, call, _X) and _give_whole(reader, kept, out, call, _OUT)
 
@@ -193,7 +199,10 @@ def _call(reader: Reader, kept: int, arguments: int) -> int:
         if reason != reader.none:
             return reason
     sent = x.counts if x.itemsize or not reader.splits else out.counts
-    return _run(reader, kept, call, sent, out.counts)
+    answer = _run(reader, kept, call, sent, out.counts)
+    if answer and out.places:
+        copy_blocks(reader, out, load(call, _OUT), False)
+    return answer
 
 
 @entry
