@@ -42,7 +42,8 @@ class Base:
     @cached_property
     def _objects(self) -> Objects:
         reject: Any = partial(self._stream.call, self._engine.reject)
-        return Objects(self._ring.rank, self._ring.size, self._run, reject)
+        carry = self._engine.channel.carrier(self._run)
+        return Objects(self._ring.rank, self._ring.size, carry, reject)
 
     def _beginner(self, finished: Callable[[Any], Any]) -> Callable[..., Any]:
         """Like `_queue`, but it gives back the arguments of a call that compiled code cannot begin.

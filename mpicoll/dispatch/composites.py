@@ -13,6 +13,7 @@ import numpy as np
 from .. import arrays, dtypes
 from ..arrays import CPU, Operand
 from ..collectives import Collective
+from ..kernels.strings import Carrier
 from ..transport.ring import Ring
 
 
@@ -20,6 +21,9 @@ class Runner(Protocol):
     ring: Ring
     run: Callable[..., Any]
     converted: np.ndarray | None
+
+    @property
+    def carry(self) -> Carrier: ...
 
     def reject(self, name: str, error: Exception) -> Any: ...
 
@@ -54,6 +58,9 @@ class Steps:
 
     def run(self, collective: Collective, *arguments: Any) -> Any:
         return self.engine.run(step(collective, self.name), *arguments)
+
+    def carry(self, collective: Collective, data: bytes, root: int) -> Any:
+        return self.engine.carry(step(collective, self.name), data, root, None)
 
 
 def on_host(operand: Operand) -> np.ndarray:

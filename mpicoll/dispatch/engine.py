@@ -8,7 +8,7 @@ and for arguments that compiled code does not take.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
@@ -22,6 +22,7 @@ from ..kernels.channel import barrier_call
 from ..kernels.prepared import PlanCache, PreparedCall
 from ..kernels.registry import Backends
 from ..kernels.routing import COUNTS_STAGE, NOTE_WORDS, mix
+from ..kernels.strings import Carrier
 from ..transport.group import RingGroup
 from ..transport.state import NO_PLAN
 from . import functions, layout, numbers, requests
@@ -67,6 +68,11 @@ class Engine:
 
             self._devices = DeviceCollectives(self.group)
         return self._devices
+
+    @cached_property
+    def carry(self) -> Carrier:
+        """Moves strings of bytes with `run`."""
+        return self.channel.carrier(self.run)
 
     @property
     def uses_devices(self) -> bool:

@@ -1,6 +1,7 @@
 """What mpicoll's own CPU backends add to the contract: they carry a ring's agreement."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..transport.cores import miss
 from ..transport.group import RingGroup
 from .prepared import PlanCache
 from .routing import PART_WORDS, RECEIVE_START, SEND_START
+from .strings import Carrier, carry
 from .summation import Summation
 
 
@@ -110,6 +112,10 @@ class Channel(Backend):
         With `early`, `run` is asynchronous, and also gets the calls that might have to wait.
         """
         return run
+
+    def carrier(self, run: Callable[..., Any]) -> Carrier:
+        """What moves strings of bytes with `run`."""
+        return partial(carry, run)
 
     def mpi4py_runner(self, numbers: dict[str, int], objects: dict[str, Any]) -> Callable[..., Any]:
         """The runner of `mpi.shortcuts` that these describe."""

@@ -4,12 +4,12 @@ Each is written out, as a shared wrapper would take as long as the ring does.
 """
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI, rc
 
-from ..collectives import ALLGATHERV
+from ..collectives import ALLGATHERV, Collective
 from ..communicator import Communicator
 from ..dispatch.objects import (
     ALLGATHER_OBJECT,
@@ -17,95 +17,84 @@ from ..dispatch.objects import (
     BROADCAST_OBJECT,
     GATHER_OBJECT,
     SCATTER_OBJECT,
-    load_each,
 )
-from ..errors import MismatchError
 from ..reductions import in_pairs
 from .arrays import OPERATOR_NAMES, as_root
-from .buffers import BYTE, Array
 from .calls import ON_OBJECTS
+from .operands import dump_operand, load_operand
 from .route import DISAGREEMENTS, route_of, turns
 
 _MOST_BYTES = 1 << 18
 """A reduction gives every rank all the operands, unless they could add up to more than this."""
 _TOO_LARGE = "the objects are large, or mpi4py.rc.fast_reduce is off"
-_OPERANDS = ALLGATHERV.step_of("a reduction of objects", private=True)
-_NO_BYTES = np.empty(0, BYTE)
 
-_dumps, _loads, _frombuffer = MPI.pickle.dumps, MPI.pickle.loads, np.frombuffer
+_dumps, _loads = MPI.pickle.dumps, MPI.pickle.loads
 
 
 def bcast(self: Any, obj: Any, root: int = 0) -> Any:
     if (turn := turns["bcast"].get(self.handle) or route_of(self).turn("bcast")) is None:
         return _leave(self, None, "bcast", obj, root)
-    ring, lock = turn
+    ring, lock, carry = turn
     root = as_root(ring, root)
-    x = _frombuffer(_dumps(obj), BYTE) if root == ring.rank else _NO_BYTES
+    data = _dumps(obj) if root == ring.rank else b""
     try:
         with lock:
-            data = ring._run_for_mpi(BROADCAST_OBJECT, x, None, None, root, 0)
+            pickles = carry(BROADCAST_OBJECT, data, root, None)
     except DISAGREEMENTS as error:
         return _recover(self, error, "bcast", obj, root)
-    return _loads(data.data)
+    return _loads(data or pickles[root])
 
 
 def gather(self: Any, sendobj: Any, root: int = 0) -> Any:
     if (turn := turns["gather"].get(self.handle) or route_of(self).turn("gather")) is None:
         return _leave(self, None, "gather", sendobj, root)
-    ring, lock = turn
-    root = as_root(ring, root)
-    x = _frombuffer(_dumps(sendobj), BYTE)
+    ring, lock, carry = turn
+    root, data = as_root(ring, root), _dumps(sendobj)
     try:
         with lock:
-            data, lengths = ring._run_for_mpi(
-                GATHER_OBJECT, x, None, None, root, 0, None, None, None, True
-            )
+            pickles = carry(GATHER_OBJECT, data, root, None)
     except DISAGREEMENTS as error:
         return _recover(self, error, "gather", sendobj, root)
-    return load_each(data, lengths, _loads)
+    return pickles and [*map(_loads, pickles)]
 
 
 def allgather(self: Any, sendobj: Any) -> Any:
     if (turn := turns["allgather"].get(self.handle) or route_of(self).turn("allgather")) is None:
         return _leave(self, None, "allgather", sendobj)
-    (ring, lock), x = turn, _frombuffer(_dumps(sendobj), BYTE)
+    (_, lock, carry), data = turn, _dumps(sendobj)
     try:
         with lock:
-            data, lengths = ring._run_for_mpi(
-                ALLGATHER_OBJECT, x, None, None, None, 0, None, None, None, True
-            )
+            pickles = carry(ALLGATHER_OBJECT, data, None, None)
     except DISAGREEMENTS as error:
         return _recover(self, error, "allgather", sendobj)
-    return load_each(data, lengths, _loads)
+    return [*map(_loads, pickles)]
 
 
 def scatter(self: Any, sendobj: Any, root: int = 0) -> Any:
     if (turn := turns["scatter"].get(self.handle) or route_of(self).turn("scatter")) is None:
         return _leave(self, None, "scatter", sendobj, root)
-    ring, lock = turn
+    ring, lock, carry = turn
     root = as_root(ring, root)
-    x, counts = _dump_all(ring.size, sendobj) if root == ring.rank else (_NO_BYTES, None)
+    data, counts = _dump_all(ring.size, sendobj) if root == ring.rank else (b"", None)
     try:
         with lock:
-            data = ring._run_for_mpi(SCATTER_OBJECT, x, None, None, root, 0, None, None, counts)
+            pickles = carry(SCATTER_OBJECT, data, root, counts)
     except DISAGREEMENTS as error:
         return _recover(self, error, "scatter", sendobj, root)
-    return _loads(data.data)
+    return _loads(pickles[root])
 
 
 def alltoall(self: Any, sendobj: Any) -> Any:
     if (turn := turns["alltoall"].get(self.handle) or route_of(self).turn("alltoall")) is None:
         return _leave(self, None, "alltoall", sendobj)
-    ring, lock = turn
-    x, counts = _dump_all(ring.size, sendobj)
+    ring, lock, carry = turn
+    data, counts = _dump_all(ring.size, sendobj)
     try:
         with lock:
-            data, lengths = ring._run_for_mpi(
-                ALLTOALL_OBJECT, x, None, None, None, 0, 0, None, counts, True
-            )
+            pickles = carry(ALLTOALL_OBJECT, data, None, counts)
     except DISAGREEMENTS as error:
         return _recover(self, error, "alltoall", sendobj)
-    return load_each(data, lengths, _loads)
+    return [*map(_loads, pickles)]
 
 
 def allreduce(self: Any, sendobj: Any, op: Any = MPI.SUM) -> Any:
@@ -133,71 +122,67 @@ def _recover(comm: Any, error: Exception, name: str, *arguments: Any) -> Any:
     return route_of(comm).recover(ON_OBJECTS[name], arguments, error)
 
 
-def _dump_all(size: int, objs: Iterable[Any] | None) -> tuple[Array, list[int]]:
-    pickles = list(map(_dumps, [None] * size if objs is None else objs))
+def _dump_all(size: int, objs: Iterable[Any] | None) -> tuple[bytes, list[int]]:
+    pickles = [*map(_dumps, [None] * size if objs is None else objs)]
     if len(pickles) != size:
         raise ValueError(f"expecting {size} items, got {len(pickles)}")
-    return _frombuffer(b"".join(pickles), BYTE), list(map(len, pickles))
+    return b"".join(pickles), [*map(len, pickles)]
+
+
+@lru_cache(maxsize=256)
+def _gathering(*subject: Any) -> Collective:
+    """A step that meets only that of the same call, operator and root."""
+    return ALLGATHERV.step_of(" ".join(map(str, subject)), private=True)
 
 
 def _reduce(comm: Any, name: str, finish: Callable[..., Any], obj: Any, op: Any, *root: int) -> Any:
-    """Give each rank all ranks' pickles, and then call `finish(ring, pickles, op, *root)`."""
+    """Give each rank all ranks' operands, and then call `finish(ring, operands, op, *root)`."""
     if (turn := turns[name].get(comm.handle) or route_of(comm).turn(name)) is None:
         return _leave(comm, None, name, obj, op, *root)
-    ring, lock = turn
+    ring, lock, carry = turn
     if root:
         root = (as_root(ring, *root),)
-    operator = OPERATOR_NAMES.get(op.handle) if type(op) is MPI.Op else None
-    label = f"{name} {root[0] if root else ''} {operator}.".encode()
-    most, nbytes = _MOST_BYTES // ring.size, getattr(obj, "nbytes", None)
-    own = _dumps(obj) if rc.fast_reduce and not (type(nbytes) is int and nbytes > most) else b""
-    x = _frombuffer(label + own if len(own) <= most else label, BYTE)
+    step = _gathering(name, OPERATOR_NAMES.get(op.handle) if type(op) is MPI.Op else None, root)
+    data = dump_operand(obj, _MOST_BYTES // ring.size) if rc.fast_reduce else b""
     try:
         with lock:
-            gathered, counts = ring._run_for_mpi(
-                _OPERANDS, x, None, None, None, 0, None, None, None, True
-            )
-        data, pickles, start = gathered.tobytes(), [], 0
-        for count in counts:
-            if not data.startswith(label, start):
-                raise MismatchError("the ranks differ in the call, its operator or its root")
-            pickles.append(data[start + len(label) : (start := start + count)])
+            operands = carry(step, data, None, None)
     except DISAGREEMENTS as error:
         return _recover(comm, error, name, obj, op, *root)
-    if not all(pickles):
+    if not all(operands):
         return _leave(comm, _TOO_LARGE, name, obj, op, *root)
-    return finish(ring, pickles, op, *root)
+    return finish(ring, operands, op, *root)
 
 
-def _total_for_all(ring: Communicator, pickles: list[bytes], op: Any) -> Any:
+def _total_for_all(ring: Communicator, operands: list[bytes], op: Any) -> Any:
     if type(op) is MPI.Op and op.handle in OPERATOR_NAMES:
-        return _fold(pickles, op)
+        return _fold(operands, op)
     # The program's function need not give the same on every rank.
-    return _loads(ring.broadcast_object(None if ring.rank else _dumps(_fold(pickles, op))))
+    return _loads(ring.broadcast_object(None if ring.rank else _dumps(_fold(operands, op))))
 
 
-def _total_for_root(ring: Communicator, pickles: list[bytes], op: Any, root: int) -> Any:
-    return _fold(pickles, op) if root == ring.rank else None
+def _total_for_root(ring: Communicator, operands: list[bytes], op: Any, root: int) -> Any:
+    return _fold(operands, op) if root == ring.rank else None
 
 
-def _inclusive(ring: Communicator, pickles: list[bytes], op: Any) -> Any:
-    return _prefix(pickles[: ring.rank + 1], op, True)
+def _inclusive(ring: Communicator, operands: list[bytes], op: Any) -> Any:
+    return _prefix(operands[: ring.rank + 1], op, True)
 
 
-def _exclusive(ring: Communicator, pickles: list[bytes], op: Any) -> Any:
-    return _prefix(pickles[: ring.rank + 1], op, False)
+def _exclusive(ring: Communicator, operands: list[bytes], op: Any) -> Any:
+    return _prefix(operands[: ring.rank + 1], op, False)
 
 
-def _fold(pickles: list[bytes], op: Any) -> Any:
+def _fold(operands: list[bytes], op: Any) -> Any:
     """The pairwise order, which is also mpi4py's."""
-    return in_pairs(op, list(map(_loads, pickles)))
+    return in_pairs(op, [*map(load_operand, operands)])
 
 
-def _prefix(pickles: list[bytes], op: Any, inclusive: bool) -> Any:
+def _prefix(operands: list[bytes], op: Any, inclusive: bool) -> Any:
     """As mpi4py's recursive doubling: ever larger groups of lower ranks join from the left."""
-    found, end = [_loads(pickles[-1])] if inclusive else [], len(pickles) - 1
+    found, end = [load_operand(operands[-1])] if inclusive else [], len(operands) - 1
     while end:
         start = end & (end - 1)
-        group = _fold(pickles[start:end], op)
+        group = _fold(operands[start:end], op)
         found, end = [op(group, found[0]) if found else group], start
     return found[0] if found else None

@@ -14,6 +14,7 @@ from mpi4py import MPI
 from ..communicator import Communicator
 from ..dispatch.work import first_to_end
 from ..errors import MismatchError, PeerError
+from ..kernels.strings import Carrier
 from ..settings import UNSET
 from ..world import init
 from . import shortcuts
@@ -40,7 +41,8 @@ direct: dict[str, shortcuts.Runners] = {name: {} for name in ON_ARRAYS}
 """By name, the runners of the communicators that have a ring and no starter."""
 beginners: dict[str, shortcuts.Runners] = {name: {} for name in ON_ARRAYS}
 """Likewise for the nonblocking forms, where `Route.begin` is allowed and no vote is needed."""
-turns: dict[str, dict[int, tuple[Communicator, Any]]] = {name: {} for name in ON_OBJECTS}
+Turn = tuple[Communicator, Any, Carrier]
+turns: dict[str, dict[int, Turn]] = {name: {} for name in ON_OBJECTS}
 """Likewise for the lower-case calls, what `Route.turn` has given."""
 this_thread = threading.local()
 """Has `refusal` while the communicators that it uses are not the program's."""
@@ -96,8 +98,8 @@ class Route:
             if is_barred or method.name in self._background.doubts:
                 runners.pop(handle, None)
 
-    def turn(self, name: str) -> tuple[Communicator, Any] | None:
-        """The ring for a lower-case call and the lock to hold, or None if MPI is to run it."""
+    def turn(self, name: str) -> Turn | None:
+        """For a lower-case call the ring, the lock to hold and the carrier; None for MPI."""
         with (lock := nullcontext() if self.refusal else _lock_of(self.mpi, name)):
             if self.starter is not None:
                 self.join_starter()
@@ -105,8 +107,9 @@ class Route:
                 self.open(self.mpi)
         if self.ring is None or self.refusal:
             return None
-        turns[name][self.mpi.handle] = self.ring, lock
-        return self.ring, lock
+        carry = self.ring._engine.channel.carrier(self.ring._run_for_mpi)
+        turn = turns[name][self.mpi.handle] = self.ring, lock, carry
+        return turn
 
     def join_starter(self) -> None:
         self.starter.join()

@@ -235,3 +235,12 @@ def test_a_repeated_function_call_neither_changes_nor_returns_its_input(comm, na
             if name != "reduce" or comm.rank == 0:
                 assert not np.shares_memory(found, x)
                 assert found.tolist() == [(i + step + 5 * last) * (last + 1) for i in range(4)]
+
+
+@pytest.mark.parametrize("long_rank", [None, 0, -1])
+def test_objects_are_reduced_alike_whichever_is_long(comm, long_rank):
+    texts = [str(rank) for rank in range(comm.size)]
+    if long_rank is not None:
+        texts[long_rank] *= 20_000
+    own = [texts[comm.rank]]
+    assert comm.allreduce_object(own, operator.iadd) == texts and own == [texts[comm.rank]]

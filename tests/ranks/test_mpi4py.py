@@ -106,12 +106,19 @@ def test_float_reductions_have_the_oracles_bits(MPI, wrapped, dtype):
             assert out.tobytes() == expected
 
 
-def test_tensors_are_taken_through_dlpack(wrapped, left):
+def test_tensors_are_taken_as_mpi4py_takes_them(plain, wrapped, left):
     torch = pytest.importorskip("torch")
-    out = torch.zeros(2, 3)
-    wrapped.Allreduce(torch.arange(6.0) + wrapped.rank, out)
     expected = torch.arange(6.0) * wrapped.size + sum(range(wrapped.size))
-    assert (out.flatten().tolist(), left) == (expected.tolist(), [])
+    for out in (torch.zeros(2, 3), torch.zeros(9)[3:], torch.zeros(2, 3).T, torch.zeros(6)):
+        wrapped.Allreduce(torch.arange(6.0) + wrapped.rank, out)
+        assert out.as_strided((6,), (1,)).tolist() == expected.tolist()
+    assert len(out.resize_(100)) == 100 and left == []
+    for bad in (torch.zeros(6, requires_grad=True), torch.zeros(12)[::2]):
+        with pytest.raises(BufferError) as refusal:
+            plain.Bcast(bad)
+        with pytest.raises(BufferError) as caught:
+            wrapped.Bcast(bad)
+        assert caught.value.args == refusal.value.args
 
 
 @pytest.mark.parametrize("is_blocking", [True, False], ids=["blocking", "nonblocking"])
@@ -254,10 +261,21 @@ def test_object_calls_mean_what_mpi4pys_do(MPI, plain, wrapped):
         lambda c: c.reduce(rank, nest, size - 1),
         lambda c: c.scan(rank, nest),
         lambda c: c.exscan(rank, nest),
+        lambda c: c.allgather(bytes([rank]) * 20_000),
+        lambda c: c.scatter([bytes([peer]) * 20_000 for peer in range(size)], size - 1),
         lambda c: c.barrier(),
     ]
     assert [case(wrapped) for case in cases] == [case(plain) for case in cases]
     assert wrapped.bcast(own := [1]) is not own
+
+
+def test_numbers_keep_their_types_in_lower_case_reductions(plain, wrapped):
+    kinds = [bool, int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdgFD")]
+    shown = lambda *pair: str([(type(each), each) for each in pair])  # noqa: E731
+    numbers = [kind(plain.rank + turn) for turn, kind in enumerate(kinds)]
+    for turn, number in enumerate([*numbers, -0.0, 10**400 * plain.rank, np.array(1.5)]):
+        for own in (number, numbers[(turn + plain.rank) % len(numbers)]):
+            assert wrapped.allreduce(own, shown) == plain.allreduce(own, shown)
 
 
 def test_object_calls_use_mpi4pys_pickler(MPI, wrapped):

@@ -20,6 +20,7 @@ from ...transport.group import RingGroup
 from ..channel import LATE, Channel, Early, Lists, barrier_call, call_from
 from ..prepared import ANNOUNCED_WORDS, MOST_AXES, PlanCache
 from ..routing import NOTE_WORDS, PART_WORDS, size_class
+from ..strings import BYTE, Carrier, cut
 from ..summation import Summation
 from . import kernel_names, library, mapping, mpi4py_calls, regions, tensors
 from .geometry import whole_pages
@@ -109,6 +110,10 @@ class NativeBackend(Channel):
         adapters = arrays.adapters if early is LATE else arrays.prompt_adapters
         owner = (self._words, run, in_turn, *early, *cache, adapters, counts, rows, self)
         return library.load().bind("dispatch", owner)
+
+    def carrier(self, run: Callable[..., Any]) -> Carrier:
+        numpy = map(tensors.numpy_function, (tensors.NEW_FROM_DESCR, tensors.SET_BASE))
+        return library.load().bind("carry", (run, cut, *numpy, np.ndarray, BYTE, None, True, 0))
 
     def mpi4py_runner(self, numbers: dict[str, int], objects: dict[str, Any]) -> Callable[..., Any]:
         return mpi4py_calls.bind(numbers, objects)

@@ -60,15 +60,26 @@ def new_from_descr(
 
 
 @compiled
+def fields_of(values: int) -> int:
+    """Where a tuple has its items."""
+    return values + _TUPLE_ITEMS
+
+
+@compiled
+def count_at(values: int) -> int:
+    """Where a tuple, a list or a string of bytes has its length."""
+    return values + _ITEM_COUNT
+
+
+@compiled
 def field(values: int, index: int) -> int:
     """A borrowed reference to an item of a tuple."""
-    return load(values + _TUPLE_ITEMS, index)
+    return load(fields_of(values), index)
 
 
 @compiled
 def item_count(values: int) -> int:
-    """Of a tuple or a list."""
-    return load(values + _ITEM_COUNT, 0)
+    return load(count_at(values), 0)
 
 
 @compiled
