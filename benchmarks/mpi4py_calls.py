@@ -32,11 +32,14 @@ STATEMENTS = [
     "comm.Alltoallv([x, counts], [out, counts])",
     "comm.Alltoallv([x, counts, starts, FLOAT], [out, counts, starts, FLOAT])",
     "comm.Gatherv(part, [out, counts, starts, FLOAT])",
+    "comm.Alltoallv([x, counts, starts[::-1], FLOAT], [out, counts])",
+    "comm.Alltoallw([x, counts, offsets, types], [out, counts, offsets, types])",
     "comm.Iallreduce(x, out).Wait()",
     "request = comm.Iallreduce(x, out)\nwhile not request.Test(): pass",
     "comm.Ibcast(x).Wait()",
     "comm.Ireduce(x, out).Wait()",
     "comm.Igather(part, out).Wait()",
+    "comm.Ialltoallv([x, counts], [out, counts]).Wait()",
     "comm.Bcast([x, derived])",
     "comm.bcast(x)",
     "comm.allgather(part)",
@@ -46,6 +49,10 @@ SIZELESS = [
     "comm.Barrier()",
     "comm.Ibarrier().Wait()",
     "comm.allreduce(1.5)",
+    "comm.allreduce(x[0])",
+    "comm.reduce(1.5)",
+    "comm.bcast(1)",
+    "comm.allgather(1)",
     "comm.Split().Free()",
 ]
 SIZELESS += ["new = comm.Split(); new.Barrier(); new.Free()"]
@@ -73,6 +80,8 @@ def main():
             names |= {"part": np.ones(each, np.float32), "counts": [each] * world.size}
             names |= {"FLOAT": MPI.FLOAT, "IN_PLACE": MPI.IN_PLACE, "derived": derived}
             names |= {"starts": [each * rank for rank in range(world.size)]}
+            names |= {"offsets": [4 * start for start in names["starts"]]}
+            names |= {"types": [MPI.FLOAT] * world.size}
             contenders = [Contender(statement, names | {"comm": comm}) for comm in comms]
             found.append(race(world, contenders, Schedule(repeats=5, repeat_seconds=0.003)))
         comms[1].Free()

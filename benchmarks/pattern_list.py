@@ -173,6 +173,12 @@ ASYNCHRONOUS = [
         (8, K, 256 * K),
     ),
     Pattern(
+        "alltoallv and its wait",
+        "comm.alltoallv(x, out=out, async_op=True).wait()",
+        "mpi.Ialltoallv(x, out).Wait()",
+        (K, 100 * K),
+    ),
+    Pattern(
         "4 allreduces, then their waits",
         "for work in [comm.allreduce(x, out=each, async_op=True) for each in outs]: work.wait()",
         "Waitall([mpi.Iallreduce(x, each) for each in outs])",
