@@ -54,8 +54,8 @@ class Base:
         return engine.channel.accelerate(lambda *arguments: arguments, engine.cache, False, early)
 
     def _early(self, finished: Callable[[Any], Any]) -> Early:
-        owners = self._stream, self._engine
-        return Early(finished, partial(_resume, *owners), partial(_complete, *owners))
+        resume, complete = (partial(f, self._stream, self._engine) for f in (_resume, _complete))
+        return Early(finished, resume, complete, partial(_failed, self._stream))
 
     def _in_order(
         self, async_op: bool, values: tuple[Any, ...], function: Callable[..., Any], *arguments: Any
@@ -97,6 +97,11 @@ def _resume(stream: Stream, engine: Engine, *arguments: Any) -> Any:
 
 def _complete(stream: Stream, engine: Engine, *arguments: Any) -> Any:
     stream.run_until(work := stream.submit(_for_later(engine, arguments)))
+    return work
+
+
+def _failed(stream: Stream, error: Exception) -> Work[Any]:
+    (work := Work[Any](stream))._finish(None, error)
     return work
 
 

@@ -69,9 +69,11 @@ class Early(NamedTuple):
     """(*arguments), to queue the rest of it ahead of any other call."""
     complete: Callable[..., Any] | None
     """(*arguments), to run a call to its end, in which the other ranks are waiting."""
+    failed: Callable[[Exception], Any] | None
+    """(error), if that has ended it."""
 
 
-LATE = Early(None, None, None)
+LATE = Early(None, None, None, None)
 
 
 class Channel(Backend):

@@ -265,7 +265,7 @@ def _import(tensor: Any, dtype: DType | None) -> Array:
     """An array that has DLPack or the CUDA array interface in place of the buffer protocol."""
     framework = framework_of(tensor)
     if isinstance(framework, Torch) and (array := _plain_tensor(framework, tensor)) is not None:
-        adopt(framework.module.empty(1))  # The first one turns on the compiled `plain`.
+        adopt(framework.wrap(np.empty(1)))  # The first one turns on the compiled `plain`.
         VIEWERS[type(tensor)] = partial(_plain_tensor, framework)
         if array.dtype in NUMBERS:
             return array

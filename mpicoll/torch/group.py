@@ -40,7 +40,7 @@ class ProcessGroup(dist.ProcessGroup):
         self.comm = comm
         """The ring under this group, in order with its calls."""
         self._name = self._description = ""
-        adopt(torch.empty(1))  # The first tensor that is seen turns on the compiled TORCH.plain.
+        adopt(torch.empty(1, device="cpu"))  # The first tensor turns on the compiled TORCH.plain.
 
     def __repr__(self) -> str:
         return f"<mpicoll process group {self._name!r} on {self.comm}>"

@@ -113,8 +113,9 @@ class MessageWait(Wait, Restraint):
             return None  # Its bytes are on their way.
         if mailbox is not self.ring.mailbox:
             return ANY, is_send
-        # A receive takes in all that its source sends, so the two are only slow.
-        return None if is_send != sends and peer in (sender, ANY) else (peer, is_send)
+        # Up to the limit a receive takes in all that its source sends, so the two are only slow.
+        is_pair = is_send != sends and peer in (sender, ANY)
+        return None if is_pair and sender not in mailbox.overflowing() else (peer, is_send)
 
     def check(self) -> None:
         super().check()

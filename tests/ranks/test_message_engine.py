@@ -1,6 +1,7 @@
 """What one engine promises on every backend: cancelling, probing, layouts and odd moments."""
 
 import gc
+import math
 import pickle
 import signal
 import threading
@@ -330,6 +331,23 @@ def test_a_send_and_its_slow_receive_are_not_taken_for_a_deadlock(ring, source):
         ring.recv(0)
     meet_outside_mpicoll()
     assert ring.rank or most < 8 * length
+
+
+@three
+def test_a_deadlock_through_a_send_that_is_past_the_limit_is_found(comm, monkeypatch):
+    monkeypatch.setattr("mpicoll.transport.message_wait._DOUBLING_TIME", math.inf)
+    length = MIB + 1
+    with comm.dup(timeout=None) as ring:
+        if ring.rank == 0:
+            ring.send(np.full(length, 6), 2)
+            assert ring.recv(1)[-1] == 7
+        elif ring.rank == 1:
+            ring.send(np.full(length, 7), 0)
+            ring.send(1, 2, tag=5)
+        elif ring.rank == 2:
+            ring._ring.mailbox.core.box.limit = MIB
+            assert ring.recv(ANY, tag=5) == 1 and ring.recv(0)[-1] == 6
+        meet_outside_mpicoll()
 
 
 @three

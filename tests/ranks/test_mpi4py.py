@@ -108,7 +108,10 @@ def test_float_reductions_have_the_oracles_bits(MPI, wrapped, dtype):
 
 def test_tensors_are_taken_as_mpi4py_takes_them(plain, wrapped, left):
     torch = pytest.importorskip("torch")
-    expected = torch.arange(6.0) * wrapped.size + sum(range(wrapped.size))
+    expected, first = torch.arange(6.0) * wrapped.size + sum(range(wrapped.size)), torch.ones(1)
+    with torch.device("meta" if wrapped.rank else "cpu"):
+        (fresh := wrapped.Dup()).Bcast(first)
+    fresh.Free()
     for out in (torch.zeros(2, 3), torch.zeros(9)[3:], torch.zeros(2, 3).T, torch.zeros(6)):
         wrapped.Allreduce(torch.arange(6.0) + wrapped.rank, out)
         assert out.as_strided((6,), (1,)).tolist() == expected.tolist()

@@ -8,8 +8,8 @@ import numpy as np
 
 from .records import _record
 
-WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, COMPLETE = range(6)
-KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(6, 13)
+WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, COMPLETE, FAILED = range(7)
+KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(7, 14)
 """The items of the tuple that `dispatch` is bound to."""
 ARGUMENTS = 11
 IN_ONE_STEP, IN_SLICES, UP_THE_TREE, THROUGH_SLOTS = range(4)

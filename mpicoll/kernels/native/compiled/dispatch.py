@@ -12,6 +12,7 @@ from ..schedules import (
     ADAPTERS,
     ARGUMENTS,
     COMPLETE,
+    FAILED,
     FALLBACK,
     FINISHED,
     IN_TURN,
@@ -44,6 +45,7 @@ from .objects import (
     are_equal,
     can_leave_to_python,
     dtype_of,
+    error_matches,
     field,
     get,
     hash_of,
@@ -72,7 +74,7 @@ from .python_api import (
 )
 from .routing import as_routing, call_key, mix, options_key, shared, words_at
 from .steps import AGREED, DISAGREED, RAISED, as_plan
-from .waiting import abandon, tell_peers_why
+from .waiting import abandon, call_with_error, tell_peers_why
 
 _new_invocation, _as_invocation = on_stack(Invocation), view_as(Invocation)
 _slot_of = shared(slot_of)
@@ -318,6 +320,8 @@ def dispatch(self: int, arguments: int, count: int) -> int:
         work.busy = 0
         if is_asynchronous and not current.is_early:
             fallback = COMPLETE
+            if answer == 0 and error_matches(work.exception) & 1:
+                answer = call_with_error(field(self, FAILED))
         elif is_asynchronous and host.offered:
             # No other call may come between the offer and the rest.
             answer = vectorcall(field(self, RESUME), arguments, count, 0)

@@ -103,11 +103,28 @@ def abandon(host: Host) -> None:
 
 
 @compiled
+def _take_error(error: int) -> None:
+    """Move the pending error to a `PendingError`."""
+    _fetch_error(error, error + WORD, error + 2 * WORD)
+    _normalize_error(error, error + WORD, error + 2 * WORD)
+
+
+@compiled
+def call_with_error(function: int) -> int:
+    """What `function` makes of the pending error, which this clears."""
+    error = _new_error()
+    _take_error(error)
+    result = call_with(function, load(error, 1))
+    for place in range(3):
+        decref(load(error, place))
+    return result
+
+
+@compiled
 def tell_peers_why(host: Host) -> None:
     """A signal's handler runs as Python's turn begins, before any `try` of that could catch it."""
     error = _new_error()
-    _fetch_error(error, error + WORD, error + 2 * WORD)
-    _normalize_error(error, error + WORD, error + 2 * WORD)
+    _take_error(error)
     decref(call_with(host.fail, load(error, 1)))
     _restore_error(load(error, 0), load(error, 1), load(error, 2))
 
