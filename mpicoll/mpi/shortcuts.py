@@ -18,7 +18,7 @@ from ..collectives import ALLGATHER, COLLECTIVES
 from ..communicator import Communicator
 from ..transport.cores import miss
 from .arrays import REDUCTIONS
-from .buffers import CODES, DTYPES, NUMBERS, VIEWERS
+from .buffers import BYTE, CODES, DTYPES, NUMBERS, VIEWERS
 from .calls import Method
 from .voting import OPERATOR_PARTS, UNANIMOUS, Poll, method_part
 
@@ -45,6 +45,7 @@ _TABLES = {
     "datatypes": {**_DATATYPES, MPI.DATATYPE_NULL.handle: None},
     "operators": {**_OPERATORS, MPI.OP_NULL.handle: None},
     "codes": {code: _ELEMENTS[dtype] for code, dtype in CODES.items()},
+    "byte": _ELEMENTS[BYTE],
     "elements": _ELEMENTS,
     "viewers": VIEWERS,
     "in_place": MPI.IN_PLACE,

@@ -28,6 +28,8 @@ def forms(MPI, rank, size):
     backwards = [8 * (size - peer) for peer in range(size)]
     pairs = [(rank + peer) % 3 for peer in range(size)]
     starts, pair_starts = ([sum(each[:peer]) for peer in range(size)] for each in (counts, pairs))
+    mixed = [(MPI.SHORT, MPI.INT64_T)[(rank + peer) % 2] for peer in range(size)]
+    steps = [8 * peer for peer in range(size)]
     mine, at_root = counts[rank], rank == root
     grid = lambda x, n: x[: 6 * n].reshape((2, 3 * n) if rank else (3 * n, 2))  # noqa: E731
     return {
@@ -110,7 +112,16 @@ def forms(MPI, rank, size):
             lambda x, y: (
                 [x, pairs, backwards, [INT] * size],
                 [y, (pairs, backwards), [INT] * size],
-            )
+            ),
+            lambda x, y: (
+                [x, np.array(pairs), np.multiply(pair_starts, 8), mixed],
+                [y, pairs, [8 * start for start in pair_starts], tuple(mixed)],
+            ),
+            lambda x, y: (
+                [x, [2] * size, steps, [INT] * size],
+                [y, [2] * size, steps, [INT] * size],
+            ),
+            lambda x, y: (IN_PLACE, [x, [2] * size, steps, [INT] * size]),
         ],
         "Allreduce": [
             lambda x, y: ([x, 7, INT], [y, 7, INT]),

@@ -157,6 +157,8 @@ def test_bad_buffers_raise_what_mpi4py_raises(MPI, comms):
         ("Allgatherv", frozen, [x, np.array(4.0)]),
         ("Reduce_scatter", x, np.zeros(4), 4),
         ("Bcast", [x, "no such type"]),
+        ("Alltoallw", *[[x, 1, 8, [MPI.DOUBLE] * len(counts)]] * 2),
+        ("Alltoallw", *[[x, counts, counts, MPI.BYTE]] * 2),
         ("Reduce_scatter", x, np.zeros(4), [3, *counts[1:]]),
     ]:
         with pytest.raises(Exception) as expected:

@@ -60,6 +60,7 @@ class Reader(ctypes.Structure):
     datatypes: int
     operators: int
     codes: int
+    byte: int
     elements: int
     viewers: int
     none: int
@@ -94,6 +95,8 @@ class Spec(ctypes.Structure):
     """Like the two before, an object of the specification."""
     element: int
     """A dtype and its size, as `Reader.elements` has them."""
+    datatypes: int
+    """Unless 0, a tuple with one for each rank. The elements are then bytes."""
     is_known: int
     """Whether the specification has a form that compiled code reads."""
     is_derived: int
@@ -113,7 +116,7 @@ class Spec(ctypes.Structure):
 class Words(ctypes.Structure):
     """Room for the arguments of a call, or for a count and so many references."""
 
-    _fields_ = [(f"word{n}", ctypes.c_int64) for n in range(24)]
+    _fields_ = [(f"word{n}", ctypes.c_int64) for n in range(32)]
 
 
 def bind(numbers: Mapping[str, int], objects: Mapping[str, Any]) -> Callable[..., Any]:

@@ -63,18 +63,35 @@ def _is_sequence(reader: Reader, value: int) -> bool:
 
 
 @compiled
-def _read_datatype(reader: Reader, kept: int, buffer: Spec, datatype: int) -> bool:
-    if reader.has_types and _is_sequence(reader, datatype) and size_of(datatype) > 0:
-        datatype = keep(kept, item_of(datatype, 0))
-    if datatype != 0 and type_of(datatype) == reader.text:
-        buffer.element = get(reader.codes, datatype)
-        return buffer.element != 0
-    if datatype == 0 or type_of(datatype) != reader.datatype_type:
-        return datatype == reader.none
+def _element_of(reader: Reader, datatype: int) -> int:
+    """Its row, 0 if it is for MPI, or None if it is no datatype."""
+    if type_of(datatype) != reader.datatype_type:
+        return reader.none
     handle = handle_of(reader, datatype)
     if handle != reader.last_datatype:
         reader.last_datatype, reader.its_element = handle, get_by_number(reader.datatypes, handle)
-    buffer.element, buffer.is_derived = reader.its_element, reader.its_element == 0
+    return reader.its_element
+
+
+@compiled
+def _read_datatype(reader: Reader, kept: int, buffer: Spec, datatype: int) -> bool:
+    if reader.has_types:
+        if not _is_sequence(reader, datatype) or size_of(datatype) != reader.size:
+            return False
+        buffer.datatypes, buffer.element = keep(kept, _tuple_of(datatype)), reader.byte
+        for peer in range(reader.size if buffer.datatypes else 0):
+            element = _element_of(reader, field(buffer.datatypes, peer))
+            if element == 0 or element == reader.none:
+                buffer.is_derived = element == 0
+                return False
+        return buffer.datatypes != 0
+    if type_of(datatype) == reader.text:
+        buffer.element = get(reader.codes, datatype)
+        return buffer.element != 0
+    if datatype == reader.none:
+        return True
+    buffer.element = _element_of(reader, datatype)
+    buffer.is_derived = buffer.element == 0
     return buffer.element != 0 and buffer.element != reader.none
 
 
@@ -143,7 +160,8 @@ def _view(reader: Reader, kept: int, buffer: Spec, is_written: bool) -> bool:
 def _has_one_each(reader: Reader, values: int) -> bool:
     if _is_sequence(reader, values) or type_of(values) == reader.ndarray:
         return size_of(values) == reader.size
-    return values == reader.none or type_of(values) == type_of(reader.zero)
+    is_single = values == reader.none or type_of(values) == type_of(reader.zero)
+    return is_single and not reader.has_types
 
 
 @compiled
@@ -179,6 +197,8 @@ def cut(reader: Reader, kept: int, buffer: Spec, counts: int, starts: int) -> bo
     first = total = 0
     for peer in range(reader.size):
         count = _integer_at(reader, counts, peer, 1, share + (peer < extra))
+        if reader.has_types and 0 < count <= buffer.length:
+            count *= to_integer(field(_element_of(reader, field(buffer.datatypes, peer)), ITEMSIZE))
         start = _integer_at(reader, starts, peer, peer, total) if count >= 0 else -1
         if not (0 <= start <= buffer.length and count <= buffer.length - start):
             return False

@@ -90,7 +90,7 @@ def _read_arrays(
     if reader.from_root and not is_root:
         is_found = locate(reader, kept, out, False, True)
         return is_found and _give_whole(reader, kept, out, call, _OUT)
-    return not reader.has_types and _read_pair(reader, kept, x, out, arguments, call)
+    return _read_pair(reader, kept, x, out, arguments, call)
 
 
 @compiled
