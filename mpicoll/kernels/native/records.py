@@ -160,6 +160,7 @@ class Frame(ctypes.Structure):
     """When Python's next turn at waiting is, or 0 while the wait spins."""
     sleeps: int
     """Whether to sleep until then."""
+    yield_due: int
     armed: int
     ticket: int
     linger: int

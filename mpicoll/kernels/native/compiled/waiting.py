@@ -15,6 +15,8 @@ from .python_api import call, call_with, decref, from_integer
 _SPIN_NANOSECONDS = 6_000
 _SPINS_BETWEEN_CLOCKS = 32
 _TURN_NANOSECONDS = 25_000
+_YIELD_GAP = 12_000
+"""The nanoseconds between yields of a core that is the rank's own. News waits for one to end."""
 _MESSAGE_DELAY = 5_000
 """The nanoseconds after the spinning from which a wait also moves messages."""
 KEEP_GIL_BYTES = 32 << 10
@@ -84,7 +86,12 @@ def pause_briefly(host: Host, frame: Frame) -> bool:
         sleep(host, frame.ticket, frame.due)
         frame.due = now  # The news may be a message, which only Python's turn takes in.
     else:
-        _yield_core()
+        if now < frame.yield_due:
+            relax()
+        else:
+            _yield_core()
+            if host.spins and is_main_thread(host):
+                frame.yield_due = nanoseconds() + _YIELD_GAP
         if not (frame.has_met or frame.is_for_message) and holds_up_sender(host):
             frame.due = now
         elif is_main_thread(host):
