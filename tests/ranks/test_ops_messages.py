@@ -129,3 +129,14 @@ def test_ascends_sr_tag_pairs_a_send_with_its_receive(link):
         link.send(first, tag=5)
     with pytest.raises(ValueError, match=r"recv_v2.*srTag must be from 0"):
         link.recv(srTag=-1)
+
+
+def test_partial_recv_follows_the_senders_dtype_and_keeps_a_misfit(link):
+    for dtype in ("f4", "f4", "i4", "f8", "f8"):
+        link.send_part(link.mine((2, 3), dtype=dtype), num=2, id=1)
+        for wrong in ({"out_shape": [2, 4]}, {"out_shape": [2, 3], "dtype": "u1"}):
+            with pytest.raises(MismatchError):
+                link.recv_part(num=2, id=1, **wrong)
+        found = link.recv_part(out_shape=[2, 3], num=2, id=1)
+        assert found.dtype == dtype and not found[0].any()
+        assert_array_equal(found[1], link.theirs((2, 3), dtype=dtype)[1])
