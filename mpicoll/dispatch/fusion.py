@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from functools import lru_cache
 from types import NoneType
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..errors import MpicollError
 from . import layout
 from .buckets import NAME, Grouping, overwritten
 from .engine import Engine
-from .requests import Request
+from .requests import Meeting, Request
 
 _MOST_GROUPINGS = 64
 _STEP = ALLREDUCE.step_of(NAME)
@@ -29,8 +30,8 @@ class Fusion:
     def allreduce(self, xs: Any, op: Any, out: Any, keys: Any) -> Any:
         """Takes what `unpacked` gives."""
         if keys is not None:
-            order = sorted(range(len(keys)), key=lambda i: repr(keys[i]))
-            self._engine.meet(Request(f"{NAME} of keys {[keys[i] for i in order]}"), bool)
+            order, meeting = _meeting_on(tuple(map(repr, keys)))
+            self._engine.run(meeting)
             xs, out = (tuple(v[i] for i in order) if type(v) is tuple else v for v in (xs, out))
             found = dict(zip(order, self.allreduce(xs, op, out, None), strict=True))
             return {key: found[i] for i, key in enumerate(keys)}
@@ -169,11 +170,21 @@ class Fusion:
         return out
 
 
+@lru_cache(maxsize=_MOST_GROUPINGS)
+def _meeting_on(keys: tuple[str, ...]) -> tuple[list[int], Meeting]:
+    """From the reprs of a dict's keys: the order of its items, and the step that checks it."""
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return order, Meeting(Request(f"{NAME} of keys [{', '.join(sorted(keys))}]"))
+
+
 def unpacked(xs: Any, out: Any) -> tuple[Any, Any, list[Any] | None]:
     """The arrays of `xs` and `out` as tuples, and a dict's keys. Bad ones stay as they are."""
     if type(xs) is list and (out is None or type(out) is list):
         inputs = tuple(xs)
         return inputs, inputs if out is xs else None if out is None else tuple(out), None
+    if type(xs) is dict and (out is None or out is xs):
+        inputs = tuple(xs.values())
+        return inputs, None if out is None else inputs, list(xs)
     keys = list(xs) if isinstance(xs, Mapping) else None
 
     def as_tuple(values: Any) -> Any:

@@ -30,10 +30,7 @@ class Expected:
 
     def __init__(self, shape: Shape | None, dtype: DType | None) -> None:
         self.shape, self.dtype = shape, dtype
-        self.likely: tuple[Shape, DType] | None = None
-        """The shape and dtype that the next message is taken to have."""
-        if shape is not None and UNKNOWN not in shape and dtype is not None:
-            self.likely = shape, dtype
+        self.is_complete = shape is not None and UNKNOWN not in shape and dtype is not None
 
     def objection(self, dtype: DType, shape: Shape) -> str | None:
         """Why an array of `dtype` and `shape` is not what is expected, if it is not."""
@@ -49,12 +46,6 @@ class Expected:
         if self.shape is not None and not fits(target.data.shape, self.shape):
             raise ValueError(f"out has shape {target.data.shape}, but out_shape is {self.shape}")
         return target
-
-    def admit(self, dtype: DType, shape: Shape) -> str | None:
-        """`objection` to a message, which is remembered if there is none."""
-        if (objection := self.objection(dtype, shape)) is None:
-            self.likely = shape, dtype
-        return objection
 
 
 @lru_cache(maxsize=256)
@@ -133,9 +124,36 @@ def receive(
     tag: int = 0,
 ) -> Any:
     """`finish(the next message)`, which must be as `wanted`, and stays queued if it is not."""
-    check = None if wanted.shape is wanted.dtype is None else wanted.admit
+    check = None if wanted.shape is wanted.dtype is None else wanted.objection
+    if check and blocking and (room := _room_for(comm, peer, tag, wanted, like)) is not None:
+        try:
+            comm.recv(peer, tag=tag, out=room)
+        except MismatchError:
+            pass  # The message is still there, and the check says what is wrong with it.
+        else:
+            return finish(room)
     part = comm.recv(peer, tag=tag, out=out, like=like, check=check, async_op=not blocking)
     return finish(part) if blocking else CombinedWork([part], lambda results: finish(*results))
+
+
+def _room_for(comm: Communicator, peer: int, tag: int, wanted: Expected, like: Any) -> Any:
+    """An `out` that takes only a message as `wanted`, which is far quicker than a check; or None.
+
+    Unless `wanted` is complete, it waits for the message.
+    """
+    shape, dtype = wanted.shape, wanted.dtype
+    if not wanted.is_complete:
+        status = comm.probe(peer, tag=tag)
+        shape, dtype = status.shape, status.dtype
+    # A message without axes may be a scalar, which has to come as one.
+    if not shape or dtype is None or (not wanted.is_complete and wanted.objection(dtype, shape)):
+        return None
+    if like is None:
+        return np.empty(shape, dtype)
+    adapter = arrays.adapters.get(type(like))
+    if adapter and adapter.wrap and adapter.will_write and not arrays.is_on_device(like):
+        return adapter.wrap(np.empty(shape, dtype))
+    return None
 
 
 def _combined(comm: Communicator, parts: list[Any], finish: Callable[[list[Any]], Any]) -> Any:
@@ -230,11 +248,8 @@ def recv_v2(
     if isinstance(out, LISTS):
         parts = [comm.recv(peer, tag=srTag, out=each, async_op=not use_calc_stream) for each in out]
         return parts if use_calc_stream else _combined(comm, parts, list)
+    if out is None and wanted.is_complete and not use_calc_stream:
+        out = _room_for(comm, peer, srTag, wanted, like)
     if out is not None:
         return comm.recv(peer, tag=srTag, out=out, async_op=not use_calc_stream)
-    if use_calc_stream and wanted.likely and like is None:
-        try:
-            return comm.recv(peer, tag=srTag, out=np.empty(*wanted.likely))
-        except MismatchError:
-            pass  # The message is still there, and may fit all the same.
     return receive(comm, peer, use_calc_stream, wanted, None, like, lambda array: array, srTag)

@@ -13,7 +13,6 @@ from ..collectives import UNKNOWN, Shape, as_integer
 from ..communicator import Communicator
 from ..dispatch.work import Work
 from ..dtypes import native
-from ..errors import MismatchError
 from . import local, messages
 from .attributes import at_least, naming, ring
 from .declarations import Arguments, declare, shape_of
@@ -110,13 +109,9 @@ def partial_recv(
         raise naming("partial_recv", error) from None
     if target is not None:
         return _receive_into(comm, peer, use_calc_stream, target, where, out)
-    part = expected((where.stop - where.start,), wanted.dtype)
-    if use_calc_stream and model is None and part.likely:
-        try:
-            comm.recv(peer, out=(array := np.zeros(shape, part.likely[1])).ravel()[where])
-            return array
-        except MismatchError:
-            pass  # The message is still there, and may have another dtype than the last.
+    if use_calc_stream and model is None and wanted.dtype is not None:
+        comm.recv(peer, out=(array := np.zeros(shape, wanted.dtype)).ravel()[where])
+        return array
 
     def finish(chunk: Any) -> Any:
         data = local.adopt(chunk).data
@@ -125,6 +120,7 @@ def partial_recv(
         memory.copy(result.reshape(-1)[where], data)
         return arrays.present(result, model, arrays.ARRAY)
 
+    part = Expected((where.stop - where.start,), wanted.dtype)
     return messages.receive(comm, peer, use_calc_stream, part, None, like, finish)
 
 

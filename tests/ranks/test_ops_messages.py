@@ -64,7 +64,7 @@ def test_an_unexpected_message_is_refused_and_kept(link):
         {"dtype": "int32"},
         {"out_shape": [2, 3], "dtype": 6},
     ]:
-        with pytest.raises(MismatchError, match=r"is float32 \(2, 3\); expected"):
+        with pytest.raises(MismatchError, match=r"is float32 \(2, 3\); (expected|out is)"):
             link.recv(**attrs)
     assert_array_equal(link.recv(out_shape=[2, -1]), link.theirs((2, 3), "float32"))
 
@@ -140,3 +140,16 @@ def test_partial_recv_follows_the_senders_dtype_and_keeps_a_misfit(link):
         found = link.recv_part(out_shape=[2, 3], num=2, id=1)
         assert found.dtype == dtype and not found[0].any()
         assert_array_equal(found[1], link.theirs((2, 3), dtype=dtype)[1])
+
+
+def test_a_checked_receive_gives_the_type_of_like(link):
+    torch = pytest.importorskip("torch")
+    for like in (torch.zeros(1), np.zeros(1)):
+        for rows, said in [(2, 2), (3, -1), (0, -1), (4, 4)]:
+            link.send(link.mine((rows, 3), "float32"))
+            found = link.recv(out_shape=[said, 3], dtype="float32", like=like)
+            assert type(found) is type(like)
+            assert_array_equal(np.asarray(found), link.theirs((rows, 3), "float32"), strict=True)
+    for _ in range(2):
+        link.send(1.5)
+        assert type(link.recv(out_shape=[], dtype="float64")) is float

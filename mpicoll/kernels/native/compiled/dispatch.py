@@ -93,9 +93,7 @@ def _option(host: Host, current: Invocation, value: int) -> int:
 
 @compiled
 def _read_counts(work: Workspace, host: Host, counts: int) -> bool:
-    kind = type_of(counts)
-    is_sequence = kind == host.list or kind == host.tuple or kind == host.ndarray
-    if not is_sequence or size_of(counts) != work.size:
+    if size_of(counts) != work.size:
         return False
     for peer in range(work.size):
         count = item_of(counts, peer)
@@ -104,6 +102,16 @@ def _read_counts(work: Workspace, host: Host, counts: int) -> bool:
         if load(work.counts, peer) < 0:
             return False
     return True
+
+
+@compiled
+def _read_any_counts(work: Workspace, host: Host, current: Invocation) -> bool:
+    if type_of(current.counts) == host.list or type_of(current.counts) == host.tuple:
+        return _read_counts(work, host, current.counts)
+    array = viewed(host, field(current.owner, ADAPTERS), current.counts)
+    is_read = array != 0 and _read_counts(work, host, array)
+    release(array)
+    return is_read
 
 
 @compiled
@@ -163,7 +171,7 @@ def _find(work: Workspace, host: Host, current: Invocation) -> bool:
     has_x, has_counts = current.x != host.none, current.counts != host.none
     if current.is_bad or not _view_arrays(host, current):
         return False
-    if has_counts and not _read_counts(work, host, current.counts):
+    if has_counts and not _read_any_counts(work, host, current):
         return False
     example = current.source if has_x else current.target
     if example == host.none:
