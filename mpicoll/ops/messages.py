@@ -248,8 +248,6 @@ def recv_v2(
     if isinstance(out, LISTS):
         parts = [comm.recv(peer, tag=srTag, out=each, async_op=not use_calc_stream) for each in out]
         return parts if use_calc_stream else _combined(comm, parts, list)
-    if out is None and wanted.is_complete and not use_calc_stream:
-        out = _room_for(comm, peer, srTag, wanted, like)
     if out is not None:
         return comm.recv(peer, tag=srTag, out=out, async_op=not use_calc_stream)
     return receive(comm, peer, use_calc_stream, wanted, None, like, lambda array: array, srTag)

@@ -64,7 +64,7 @@ def test_an_unexpected_message_is_refused_and_kept(link):
         {"dtype": "int32"},
         {"out_shape": [2, 3], "dtype": 6},
     ]:
-        with pytest.raises(MismatchError, match=r"is float32 \(2, 3\); (expected|out is)"):
+        with pytest.raises(MismatchError, match=r"is float32 \(2, 3\); expected"):
             link.recv(**attrs)
     assert_array_equal(link.recv(out_shape=[2, -1]), link.theirs((2, 3), "float32"))
 
@@ -153,3 +153,10 @@ def test_a_checked_receive_gives_the_type_of_like(link):
     for _ in range(2):
         link.send(1.5)
         assert type(link.recv(out_shape=[], dtype="float64")) is float
+
+
+def test_a_checked_receive_takes_an_array_with_a_unit(link):
+    units = pytest.importorskip("astropy.units")
+    link.send(link.mine((3,), "float64") * units.m)
+    found = link.recv(out_shape=[3], dtype="float64")
+    assert_array_equal(found, link.theirs((3,), "float64"), strict=True)
