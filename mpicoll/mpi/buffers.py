@@ -69,7 +69,7 @@ VIEWERS: dict[type, Callable[[Any], Array | None]] = {
 _DLPACK_CPU = 1
 _HAS_GPU = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dri")))
 _NO_DTYPE = "the datatype is derived, or has no NumPy dtype"
-_SEQUENCES = (list, tuple)
+SEQUENCES = (list, tuple)
 _DATATYPES = (MPI.Datatype, str)
 
 
@@ -121,8 +121,8 @@ class Blocks:
 
 def elements(spec: Any, written: bool, blocks: int = 1) -> Array:
     """The elements that `spec` names, where its count is that of each of `blocks` blocks."""
-    if isinstance(spec, _SEQUENCES):
-        buffer, count, start, datatype = _fields(spec, _SEQUENCES)
+    if isinstance(spec, SEQUENCES):
+        buffer, count, start, datatype = _fields(spec, SEQUENCES)
     else:
         buffer, count, start, datatype = spec, None, None, None
     if count is None and start is None:
@@ -143,7 +143,7 @@ def elements(spec: Any, written: bool, blocks: int = 1) -> Array:
 
 def uneven(spec: Any, written: bool, size: int) -> Blocks:
     """The blocks that a specification with counts and displacements names."""
-    fields = _fields(spec, tuple) if isinstance(spec, _SEQUENCES) else (spec, None, None, None)
+    fields = _fields(spec, tuple) if isinstance(spec, SEQUENCES) else (spec, None, None, None)
     buffer, counts, starts, datatype = fields
     if starts is not None:
         if type(starts) is not list and _is_integer(starts):
@@ -176,7 +176,7 @@ def mixed(spec: Any, written: bool, size: int) -> Blocks:
 
 
 def is_in_place(spec: Any) -> bool:
-    if isinstance(spec, _SEQUENCES):
+    if isinstance(spec, SEQUENCES):
         return len(spec) > 1 and spec[0] is MPI.IN_PLACE
     return spec is MPI.IN_PLACE or spec is None
 
@@ -265,8 +265,11 @@ def _import(tensor: Any, dtype: DType | None) -> Array:
     """An array that has DLPack or the CUDA array interface in place of the buffer protocol."""
     framework = framework_of(tensor)
     if isinstance(framework, Torch) and (array := _plain_tensor(framework, tensor)) is not None:
-        adopt(framework.wrap(np.empty(1)))  # The first one turns on the compiled `plain`.
-        VIEWERS[type(tensor)] = partial(_plain_tensor, framework)
+        if not framework.is_accelerated:
+            # This turns on the compiled `plain`, once the first ring has loaded the kernels.
+            adopt(framework.wrap(np.empty(1)))
+        if framework.is_accelerated:
+            VIEWERS[type(tensor)] = partial(_plain_tensor, framework)
         if array.dtype in NUMBERS:
             return array
     memory: Any = MPI.buffer(tensor)

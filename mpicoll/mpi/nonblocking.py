@@ -16,14 +16,13 @@ from mpi4py import MPI
 from ..dispatch.work import first_to_end
 from . import extensions
 from .arrays import REDUCTIONS
-from .buffers import DTYPES
+from .buffers import DTYPES, SEQUENCES
 from .calls import NONBLOCKING, Method
 from .requests import CollectiveRequest
 from .route import INVALID, Route, routes
 from .starter import IS_UNSAFE, Starter
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
-_SEQUENCES = list, tuple
 _SHAREABLE = {int, MPI.Op, np.ndarray, type(None), type(MPI.IN_PLACE)}
 _numbers = itertools.count()
 
@@ -153,7 +152,7 @@ def _seen_by_all(route: Route, method: Method, arguments: tuple[Any, ...]) -> st
 
 def _freeze_buffer(spec: Any, datatypes: list[Any]) -> Any:
     """A copy of a buffer specification that shares only the buffer with it."""
-    if not (isinstance(spec, _SEQUENCES) and spec):
+    if not (isinstance(spec, SEQUENCES) and spec):
         return spec
     return [spec[0], *[_freeze(each, datatypes) for each in spec[1:]]]
 
@@ -163,7 +162,7 @@ def _freeze(value: Any, datatypes: list[Any]) -> Any:
     if isinstance(value, MPI.Datatype):
         if value.handle not in DTYPES and value and not value.is_predefined:
             datatypes.append(value := value.Dup())
-    elif isinstance(value, _SEQUENCES):
+    elif isinstance(value, SEQUENCES):
         is_plain = set(map(type, value)) == {int}
         items = list(value) if is_plain else [_freeze(each, datatypes) for each in value]
         return items if isinstance(value, list) else tuple(items)
