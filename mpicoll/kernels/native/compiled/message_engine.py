@@ -27,7 +27,7 @@ _MESSAGE_AT = NativeBox.message.offset  # type: ignore[attr-defined]
 as_kit = view_as(MessageKit)
 allocate_object = external("PyType_GenericAlloc", 2)
 bytes_start = external("PyBytes_AsString", 1)
-_new_bytes = external("PyBytes_FromStringAndSize", 2)
+new_bytes = external("PyBytes_FromStringAndSize", 2)
 _append = external("PyList_Append", 2)
 _free = external("PyObject_Free", 1)
 
@@ -95,7 +95,7 @@ def _new_array(kit: MessageKit, layout: int, nbytes: int) -> int:
 def allocate(box: NativeBox, transfer: NativeTransfer) -> bool:
     is_bytes = transfer.layout == PICKLE or transfer.layout & FORM == OFFER
     if is_bytes:
-        transfer.data = _new_bytes(0, transfer.nbytes)
+        transfer.data = new_bytes(0, transfer.nbytes)
     else:
         transfer.data = _new_array(as_kit(box.kit), transfer.layout, transfer.nbytes)
     if transfer.data == 0:

@@ -1,8 +1,9 @@
 """`kernels.strings.carry`, in which making views would take Python longer than the call."""
 
 from ..schedules import ARGUMENTS, Invocation
-from .language import address_of, compiled, entry, external, on_stack, view_as
+from .language import address_of, compiled, entry, on_stack, view_as
 from .machine import load
+from .message_engine import bytes_start, new_bytes
 from .objects import (
     call_pointer,
     count_at,
@@ -21,13 +22,11 @@ _RUN, _CUT, _NEW_ARRAY, _SET_BASE, _NDARRAY, _BYTE, _NONE, _TRUE, _ZERO = range(
 """The items of the tuple that the entry is bound to."""
 _MOST_COPIED = 16 << 10
 _new_call, _as_call = on_stack(Invocation), view_as(Invocation)
-_bytes_in = external("PyBytes_AsString", 1)
-_new_bytes = external("PyBytes_FromStringAndSize", 2)
 
 
 @compiled
 def _viewed(self: int, data: int) -> int:
-    start, length, make = _bytes_in(data), count_at(data), to_integer(field(self, _NEW_ARRAY))
+    start, length, make = bytes_start(data), count_at(data), to_integer(field(self, _NEW_ARRAY))
     if start == 0:
         return 0
     x = new_from_descr(make, field(self, _NDARRAY), give(field(self, _BYTE)), 1, length, 0, start)
@@ -41,7 +40,7 @@ def _copy_parts(joined: int, lengths: int) -> int:
     parts, start = new_list(item_count(lengths)), data_of(joined)
     for peer in range(item_count(lengths) if parts else 0):
         length = to_integer(item(lengths, peer))
-        part = _new_bytes(start, length)
+        part = new_bytes(start, length)
         if part == 0:
             decref(parts)
             return 0
