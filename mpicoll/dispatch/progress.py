@@ -10,7 +10,7 @@ from ..errors import MpicollError
 from ..transport.cores import MISS, attended
 from ..transport.mailbox import Restraint
 from ..transport.message_wait import MessageWait, unfinished
-from ..transport.pace import Pace
+from ..transport.pace import IDLE_SHARE, Pace, Thrift
 from ..transport.ring import drive_mpi, serve
 from ..transport.threads import Worker
 from ..transport.transfers import (
@@ -245,9 +245,12 @@ class ProgressThread:
         self._alarm = threading.Lock()
         self._alarm.acquire()
         self._active = self._hauled = 0.0
+        self._left_alone = 0.0
+        """Since when the program has not moved its messages, other than from a long wait."""
         self._hauls = 0
         self._nap = 0.0
         self._is_awaited = False
+        self._thrift = Thrift(IDLE_SHARE)
 
     def look_after(self, messages: Any) -> None:
         messages.core.box.is_armed = 1
@@ -280,6 +283,8 @@ class ProgressThread:
                 box = messages.core.box
                 if box.passes != passes:
                     in_use = time.monotonic()
+                    if not is_served:
+                        self._left_alone = in_use
                 elif not is_served and (box.under_way or box.parcels):
                     is_needed = True
                     uses_mpi |= bool(box.has_remote and box.active_count)
@@ -307,6 +312,7 @@ class ProgressThread:
         soonest = max((now - self._active) / _NAP_SHARE, _SHORTEST_NAP)
         nap = min(soonest, _CHECK_PERIOD if is_served else tick)
         rest = nap if is_needed else max(nap, tick)
+        rest = max(rest, self._thrift.least_rest(max(self._active, self._left_alone)))
         self._nap = rest if rest > _TICK else nap
         self._alarm.acquire(timeout=rest)
 

@@ -11,16 +11,17 @@ from ..runtime import watchdog
 from . import state
 from .census import Inquiry
 from .mailbox import DRAIN_LIMIT
-from .pace import IDLE_SHARE
+from .pace import IDLE_SHARE, LONG_WAIT, Thrift
 from .ring import Ring, drive_mpi, long_waits, serve
 
 _SPIN = 100e-6
 _SLEEP_AFTER = 4e-3
-_POLL_TIME = 1.0
+_POLL_TIME = LONG_WAIT
 """For so long a rank with a core of its own stays awake in a call, as waking takes 50 µs."""
 _POLL_REST = 1e-3
 _DRIVE_SHARE = IDLE_SHARE
 """After that, how much of a core may go to the program's own MPI transfers."""
+_WAIT_SHARE = _DRIVE_SHARE + IDLE_SHARE
 _SLEEP_SHARE = 32
 """A sleep lasts this fraction of the wait so far."""
 _LONGEST_SLEEP = 10e-3
@@ -44,6 +45,7 @@ class Backoff:
         """With a `ring`, the wait is for its ranks, and ends as soon after their news as it can."""
         self.since = self._active = self._moved = time.monotonic()
         self._has_flushed, self._driven = False, 0.0
+        self._thrift = Thrift(_WAIT_SHARE)
         self._doorbell = ring and ring.doorbell
         # Any other thread may share its core with the program's own work.
         self._is_main = is_main = threading.get_ident() == threading.main_thread().ident
@@ -112,9 +114,8 @@ class Backoff:
 
     def _rest(self, began: float) -> float:
         """How long to rest after a fruitless turn that started at `began`."""
-        # With very many rings, serving them is itself the cost to keep small.
-        longest = min(max(_LONGEST_SLEEP, (time.monotonic() - began) / IDLE_SHARE), 0.25)
-        return min((began - self._active) / _SLEEP_SHARE, longest)
+        rest = min((began - self._active) / _SLEEP_SHARE, _LONGEST_SLEEP)
+        return max(rest, self._thrift.least_rest(self._active))
 
 
 class Wait(Backoff):

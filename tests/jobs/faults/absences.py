@@ -296,7 +296,7 @@ def a_waiting_rank_leaves_its_core_alone(comm):
         time.sleep(0.7)
         return (time.process_time() - before[0]) / (time.monotonic() - before[1])
 
-    for names in (("barrier", "large allreduce"), ("send", "async recv")):
+    for names in (("barrier", "large allreduce"), ("send", "async recv"), ("await", "recv")):
         with comm.dup() as ring, ThreadPoolExecutor() as pool:
             warm_up(ring)
             if comm.rank == CULPRIT:
