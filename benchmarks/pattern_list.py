@@ -313,6 +313,16 @@ ARGUMENTS = [
     Pattern("allreduce of an int", "comm.allreduce(n)", "mpi.allreduce(n)"),
     Pattern("max of a float", "comm.allreduce(n / 3, 'max')", "mpi.allreduce(n / 3, MAX)"),
     Pattern("allreduce of a NumPy scalar", "comm.allreduce(x[0])", "mpi.allreduce(x[0])"),
+    Pattern(
+        "allreduce of an int and a float",
+        "comm.allreduce(rank and n / 3)",
+        "mpi.allreduce(rank and n / 3)",
+    ),
+    Pattern(
+        "allreduce_many of a dict of 3 numbers",
+        "comm.allreduce_many({'loss': n / 3, 'hits': n, 'seen': 32})",
+        "{k: mpi.allreduce(v) for k, v in {'loss': n / 3, 'hits': n, 'seen': 32}.items()}",
+    ),
     Pattern("exscan of an int", "comm.exscan(n)", "mpi.exscan(n)"),
     Pattern("minloc of a float", "comm.minloc(n / 3)", "mpi.allreduce((n / 3, rank), MPI.MINLOC)"),
     Pattern(

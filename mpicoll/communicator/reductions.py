@@ -12,9 +12,10 @@ from ..collectives import (
 )
 from ..dispatch import exact, fusion
 from ..dispatch.arguments import as_index
-from ..dispatch.locations import locate
+from ..dispatch.locations import locate, locate_plain
 from ..dispatch.work import Work
 from ..reductions import Reduction
+from ..transport.cores import MISS
 from .base import Base
 from .hints import A, Array, Arrays, Counts, Index, No, Yes
 
@@ -276,7 +277,7 @@ class Reductions(Base):
             TypeError: `x` is complex, or `index` is not an integer.
             MismatchError, PeerError: As for every collective; see `Communicator`.
         """
-        return self._in_order(async_op, (x, out), locate, self._engine, "min", x, index, out)
+        return self._locate("min", x, index, out, async_op)
 
     # fmt: off
     @overload
@@ -303,7 +304,7 @@ class Reductions(Base):
             TypeError: `x` is complex, or `index` is not an integer.
             MismatchError, PeerError: As for every collective; see `Communicator`.
         """
-        return self._in_order(async_op, (x, out), locate, self._engine, "max", x, index, out)
+        return self._locate("max", x, index, out, async_op)
 
     # fmt: off
     @overload
@@ -346,6 +347,14 @@ class Reductions(Base):
             ValueError: `y` does not have the dtype and shape of `x`.
         """
         return self._sum_exactly((x, y), None, out, async_op)
+
+    def _locate(self, reduction: str, x: Any, index: Any, out: Any, async_op: bool) -> Any:
+        engine = self._engine
+        if not async_op and self._stream.is_idle:
+            found = locate_plain(engine, self._run, reduction, x, index, out)
+            if found is not MISS:
+                return found
+        return self._in_order(async_op, (x, out), locate, engine, reduction, x, index, out)
 
     def _sum_exactly(self, factors: Any, axis: Any, out: Any, async_op: bool) -> Any:
         kernels = self._engine.channel.summation

@@ -20,7 +20,6 @@ from ..transport.ring import Ring
 class Runner(Protocol):
     ring: Ring
     run: Callable[..., Any]
-    converted: np.ndarray | None
 
     @property
     def carry(self) -> Carrier: ...

@@ -23,19 +23,20 @@ from ..kernels.prepared import PlanCache, PreparedCall
 from ..kernels.registry import Backends
 from ..kernels.routing import COUNTS_STAGE, NOTE_WORDS, mix
 from ..kernels.strings import Carrier
+from ..transport.cores import MISS, miss
 from ..transport.group import RingGroup
-from ..transport.state import NO_PLAN
+from ..transport.state import DISAGREED, NO_PLAN
 from . import functions, layout, numbers, requests
 from .agreement import Agreement, InStep
 from .arguments import Arguments, Operands, check_out
 from .cache import WORD, Preparer, input_shape, key_of
+from .promotion import Promotion
 from .requests import Meeting, Request
 from .routed import RoutedCall
 
 if TYPE_CHECKING:
     from .device.collectives import DeviceCollectives
 
-_MISS: Any = object()
 _BARRIER = Request(BARRIER.name)
 _BARRIER_SIGNATURE = requests.sign(_BARRIER.essence())
 _BARRIER_KEY = key_of(Arguments(BARRIER), None)
@@ -54,12 +55,10 @@ class Engine:
         self._preparer = Preparer(self.ring, self.backends, self.cache)
         self.run = self.channel.accelerate(self._run_in_python, self.cache, in_turn=True)
         """Checks, agrees on and runs the collective with these `Arguments`."""
-        self._run_cached = self.channel.accelerate(lambda *_: _MISS, self.cache, in_turn=True)
+        self._run_cached = self.channel.accelerate(miss, self.cache, in_turn=True)
         self._devices: DeviceCollectives | None = None
         self._ordinals: dict[str | None, tuple[int | None, ...]] = {}
         """By device type, the device that each rank used last."""
-        self.converted: np.ndarray | None = None
-        """The last of Python's numbers that had to take the other ranks' dtype."""
 
     @property
     def devices(self) -> "DeviceCollectives":
@@ -73,6 +72,13 @@ class Engine:
     def carry(self) -> Carrier:
         """Moves strings of bytes with `run`."""
         return self.channel.carrier(self.run)
+
+    @cached_property
+    def promotion(self) -> Promotion:
+        def prepare(given: Arguments) -> None:
+            self._propose(given, Operands(given, self.ring.rank, self.ring.size))
+
+        return Promotion(self.ring, self._run_cached, prepare)
 
     @property
     def uses_devices(self) -> bool:
@@ -112,6 +118,8 @@ class Engine:
             keep = partial(self._keep_meeting, key_of(given, None), meeting.request, meeting)
             return self._agreement.meet(meeting.request, keep, meeting.signature)
         ring, agreement = self.ring, self._agreement
+        if ring.state[DISAGREED] and (result := self.promotion.retry(given)) is not MISS:
+            return result
         try:
             given = given.by_value()
             operands = Operands(given, ring.rank, ring.size)
@@ -122,13 +130,13 @@ class Engine:
                 request = self._check(given, operands)
         except Exception as error:
             agreement.reject(given.collective.name, error)
-        if plan and prepared.schedules and (result := self._run_cached(*given)) is not _MISS:
+        if plan and prepared.schedules and (result := self._run_cached(*given)) is not MISS:
             return result
         if plan is None:
             agreement.enter(request)
         elif agreement.enter(prepared, plan.lengths):
             result = self._attempt(prepared, plan, given, operands)
-            if result is not _MISS:
+            if result is not MISS:
                 return result
         return self._negotiate(key, given, operands)
 
@@ -206,14 +214,14 @@ class Engine:
         converts = request.dtype != own.dtype or not operands.fits
         if operands.source and converts and prepared.routing.has_input:
             try:
-                self.converted = data = np.array(operands.number, prepared.dtype)
+                data = self.promotion.convert(operands.number, prepared.dtype)
             except OverflowError as error:
                 agreement.reject(name, error, has_entered=True)
             operands.source = operands.source._replace(data=data)
         counts = given.counts or (request.counts if given.collective.from_root else None)
         plan = self._plan(prepared, request.shape, counts)
         assert plan is not None
-        if (result := self._attempt(prepared, plan, given, operands)) is _MISS:
+        if (result := self._attempt(prepared, plan, given, operands)) is MISS:
             agreement.compare(own)  # Raises: only a rank with a bad argument gives up now.
             raise RuntimeError(f"the ranks made different plans for {request}")
         return result
@@ -240,9 +248,9 @@ class Engine:
     def _attempt(
         self, prepared: PreparedCall, plan: RoutedCall, given: Arguments, operands: Operands
     ) -> Any:
-        """The call's result, or _MISS if some rank proposed another."""
+        """The call's result, or MISS if some rank proposed another."""
         if prepared.routing.exchanges and not self._exchange_notes(prepared, plan):
-            return _MISS
+            return MISS
         source, target, model = operands.source, operands.target, operands.model
         try:
             check_out(target, prepared.dtype, plan.shape, prepared.request.device)
@@ -257,7 +265,7 @@ class Engine:
             kernel: Any = self.channel.attempt
             if not prepared.memo["on_channel"]:
                 if not self.channel.agree(plan.signature):
-                    return _MISS
+                    return MISS
                 backend, kernel = self._choose(prepared, plan.call)
             x = source.data if source is not None and plan.sends else None
             result = None if plan.shape is None or target is None else target.data
@@ -265,11 +273,11 @@ class Engine:
                 dtype = prepared.new_dtype() if prepared.new_dtype else prepared.dtype
                 result = backend.memory.empty(plan.shape, dtype)
             if not layout.run(plan, backend, backend.memory, kernel, x, result):
-                return _MISS
-        if result is not None and result is not _MISS:
+                return MISS
+        if result is not None and result is not MISS:
             form = prepared.request.form
             result = given.out if target is not None else arrays.present(result, model, form)
-        return (result, plan.rows[:]) if given.return_counts and result is not _MISS else result
+        return (result, plan.rows[:]) if given.return_counts and result is not MISS else result
 
     def _exchange_notes(self, prepared: PreparedCall, plan: RoutedCall) -> bool:
         call = replace(prepared.memo["notes"], signature=plan.signature ^ COUNTS_STAGE)
@@ -285,7 +293,7 @@ class Engine:
         devices, started = self.devices, len(self.backends.started)
         with devices.timeline.turn:
             if not self.channel.agree(plan.signature):
-                return _MISS
+                return MISS
             try:
                 backend = self.backends.ensure(prepared.request.device)
                 if len(self.backends.started) != started:  # The barrier has more to do now.

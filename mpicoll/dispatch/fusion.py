@@ -19,6 +19,7 @@ from .requests import Meeting, Request
 
 _MOST_GROUPINGS = 64
 _STEP = ALLREDUCE.step_of(NAME)
+_NUMBERS = {int, float, *(dtype.type for dtype in dtypes.REDUCIBLE)}
 Run = Callable[..., Any]
 
 
@@ -37,9 +38,14 @@ class Fusion:
             return {key: found[i] for i, key in enumerate(keys)}
         if known := self.run_known(self._engine.run, xs, op, out):
             return known
+        reduction: str
         try:
-            sources, targets, reduction = _check(xs, op, out)
-            if not (singles := _singles(op, sources)):
+            if singles := _plain_singles(xs, op, out):
+                targets, reduction = None, reductions.name_of(op)
+            else:
+                sources, targets, reduction = _check(xs, op, out)
+                singles = _singles(op, sources)
+            if not singles:
                 inputs = tuple(each.data for each in sources)
                 places = None if targets is None else tuple(each.data for each in targets)
                 key = self._survey(inputs, places) if all(x.dtype.isnative for x in inputs) else 0
@@ -68,9 +74,9 @@ class Fusion:
         self, singles: list[int], xs: Any, op: Any, out: Any, targets: Any, reduction: str
     ) -> list[Any]:
         """Reduce these items one by one, and fuse the others."""
-        self._engine.meet(Request(f"{NAME} of {len(xs)}, with {singles} apart", reduction), bool)
-        found = {i: self._engine.run(_STEP, xs[i], None, op) for i in singles}
-        results = list(xs)
+        run, results = self._engine.run, list(xs)
+        run(_meeting_for(len(xs), tuple(singles), reduction))
+        found = {i: run(_STEP, xs[i], None, op) for i in singles}
         if len(singles) < len(xs):
             gap = np.empty(0, np.float32 if reduction == "avg" else np.uint8)  # Keeps the indices.
             rest = (
@@ -177,6 +183,11 @@ def _meeting_on(keys: tuple[str, ...]) -> tuple[list[int], Meeting]:
     return order, Meeting(Request(f"{NAME} of keys [{', '.join(sorted(keys))}]"))
 
 
+@lru_cache(maxsize=_MOST_GROUPINGS)
+def _meeting_for(count: int, singles: tuple[int, ...], reduction: str) -> Meeting:
+    return Meeting(Request(f"{NAME} of {count}, with {list(singles)} apart", reduction))
+
+
 def unpacked(xs: Any, out: Any) -> tuple[Any, Any, list[Any] | None]:
     """The arrays of `xs` and `out` as tuples, and a dict's keys. Bad ones stay as they are."""
     if type(xs) is list and (out is None or type(out) is list):
@@ -206,6 +217,19 @@ def _singles(op: Any, sources: list[Operand]) -> list[int]:
         if reductions.is_function(op)
         or (each.device == CPU and (each.data.shape == () or each.data.dtype in dtypes.EXTENDED))
     ]
+
+
+def _plain_singles(xs: Any, op: Any, out: Any) -> list[int]:
+    """`_singles` for numbers beside NumPy arrays, which their own steps can check. Else none."""
+    if out is not None or type(op) is not str or type(xs) is not tuple:
+        return []
+    singles = []
+    for i, x in enumerate(xs):
+        if type(x) in _NUMBERS:
+            singles.append(i)
+        elif type(x) is not np.ndarray or not x.ndim or x.dtype in dtypes.EXTENDED:
+            return []
+    return singles
 
 
 def _spans(operands: list[Operand]) -> np.ndarray:

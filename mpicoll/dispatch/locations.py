@@ -7,31 +7,43 @@ import numpy as np
 from .. import arrays, dtypes
 from ..arrays import CPU, Operand
 from ..collectives import ALLREDUCE
+from ..transport.cores import MISS
 from .arguments import check_out
-from .composites import Runner, Steps, delivered, on_host
+from .composites import Steps, delivered, on_host, step
+from .engine import Engine
 
 _INDEX = np.dtype(np.int64)
 _NO_INDEX = np.iinfo(_INDEX).max
-_MOST_IN_SHORT = 1024
+_STEPS = {reduction: step(ALLREDUCE, f"{reduction}loc") for reduction in ("min", "max")}
 
 
-def locate(engine: Runner, reduction: str, x: Any, index: Any, out: Any) -> tuple[Any, Any]:
+def locate_plain(engine: Engine, run: Any, reduction: str, x: Any, index: Any, out: Any) -> Any:
+    """`locate` for arguments that `run` checks by itself. MISS, with nothing done, for others."""
+    collective, index = _STEPS[reduction], engine.ring.rank if index is None else index
+    try:
+        if type(x) is np.ndarray or out is not None:
+            return engine.channel.locate(run, collective, reduction, x, index, out)
+        index = int(index) if isinstance(index, np.integer) else index
+        if isinstance(x, np.generic):
+            found = engine.channel.locate(run, collective, reduction, np.asarray(x), index, None)
+            return found if found is MISS else (found[0][()], found[1][()])
+        if not (isinstance(x, int | float) and type(index) is int and abs(index) <= _NO_INDEX):
+            return MISS
+        (promotion := engine.promotion).converted = None
+        best = run(collective, x, None, reduction)
+        x = x if promotion.converted is None else promotion.converted.item()
+        return best, run(collective, index if x == best or x != x else _NO_INDEX, None, "min")
+    except Exception:
+        raise
+    except BaseException as error:  # Ctrl-C may have come between the steps.
+        engine.ring.give_up(error)
+
+
+def locate(engine: Engine, reduction: str, x: Any, index: Any, out: Any) -> Any:
     """minloc or maxloc: the extreme, and then the lowest index among those who have it."""
+    if (found := locate_plain(engine, engine.run, reduction, x, index, out)) is not MISS:
+        return found
     with Steps(engine, f"{reduction}loc") as steps:
-        mine = steps.rank if index is None else index
-        is_one_index = type(mine) is int and abs(mine) <= _NO_INDEX
-        if is_one_index and out is None and isinstance(x, int | float):
-            engine.converted = None
-            best = steps.run(ALLREDUCE, x, None, reduction)
-            x = x if engine.converted is None else engine.converted.item()
-            return best, steps.run(
-                ALLREDUCE, mine if x == best or x != x else _NO_INDEX, None, "min"
-            )
-        if is_one_index and _is_short_vector(x, out):
-            x, (first, second) = x.copy(), out or (None, None)
-            best = steps.run(ALLREDUCE, x, first, reduction)
-            indices = steps.locally(lambda: np.where((x == best) | (x != x), mine, _NO_INDEX))
-            return best, steps.run(ALLREDUCE, indices, second, "min")
         source, targets, indices = steps.locally(_check_location, x, index, out, steps.rank)
         values = steps.locally(on_host, source)
         places = [_place(each, values, indices) for each in targets]
@@ -44,17 +56,6 @@ def locate(engine: Runner, reduction: str, x: Any, index: Any, out: Any) -> tupl
         for result, place, target, given in results
     )
     return best, indices
-
-
-def _is_short_vector(x: Any, out: Any) -> bool:
-    """Whether the first step's own check of `x` and `out` is all that they need."""
-    if type(x) is not np.ndarray or x.ndim != 1 or len(x) > _MOST_IN_SHORT:
-        return False
-    if out is None:
-        return True
-    if type(out) is not tuple or len(out) != 2 or not type(out[0]) is type(out[1]) is np.ndarray:
-        return False
-    return bool(out[1].dtype is _INDEX and out[1].shape == x.shape and out[1].flags.writeable)
 
 
 def _place(target: Operand | None, *inputs: Any) -> np.ndarray | None:

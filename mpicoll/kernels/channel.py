@@ -84,6 +84,8 @@ class Channel(Backend):
     interleaves = False
     """Whether its compiled path moves blocks along a later axis without regrouping them."""
     lists: Lists | None = None
+    locate: Callable[..., Any] = staticmethod(miss)
+    """minloc and maxloc of the usual arrays; see `dispatch.locations`."""
     summation: Summation
     group: RingGroup
 

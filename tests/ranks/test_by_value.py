@@ -1,12 +1,15 @@
 """Arguments count by value, results are the caller's own, and no meaning is dropped silently."""
 
 import enum
+import random
 import tracemalloc
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import mpicoll
+from mpicoll.dispatch.agreement import Agreement
 from tests.ranks.checks import REPEATS, assert_same, everyone, expected
 
 
@@ -147,6 +150,43 @@ def test_python_s_numbers_beside_numpy_s(comm):
         assert comm.allreduce(np.int64(1) if comm.rank else 2**62) == 2**62 + comm.size - 1
         assert comm.allreduce(0.5 if comm.rank else level.high) == 2 + (comm.size - 1) / 2
         assert comm.minloc(np.float32(0.5) if comm.rank else 0.1) == (np.float32(0.1), 0)
+
+
+def test_no_kind_of_number_changes_what_a_later_call_gives(comm, world):
+    """The reference makes no second try, and so remembers nothing."""
+
+    def outcome(ring, name, x, op, async_op):
+        try:
+            found = getattr(ring, name)(x, op, async_op=async_op)
+            return repr(found.wait() if async_op else found)
+        except (mpicoll.MismatchError, mpicoll.PeerError, TypeError, OverflowError) as error:
+            return type(error), name in str(error), "of ints" in str(error)
+
+    kinds = [int, int, int, float, float, np.float32, np.float64, np.int64, lambda n: n << 40]
+    draw = random.Random(7).choice
+    with world.dup(backend="reference") as reference:
+        for turn in range(200):
+            name, op = draw(["allreduce", "reduce", "exscan"]), draw(["sum", "sum", "max", "bor"])
+            pair = draw(kinds), draw(kinds)
+            x = [draw(pair) for _ in range(comm.size)][comm.rank](2**24 + 1 + comm.rank + turn)
+            call = name, x, op, turn % 5 == 0
+            assert outcome(comm, *call) == outcome(reference, *call), call
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("kind", [float, np.float32, np.float64])
+def test_a_loop_adds_an_int_to_floats_without_comparing_requests(world, kind):
+    def add(n):
+        assert type(whole := world.allreduce(n)) is int and whole == n * world.size
+        found = world.allreduce(kind(n + 0.5) if world.rank else n)
+        assert found == n * world.size + (world.size - 1) / 2
+        assert type(found) is (kind if world.rank else float)
+
+    for n in REPEATS:
+        add(n)
+    with patch.object(Agreement, "compare", autospec=True, side_effect=Agreement.compare) as spy:
+        add(9)
+    assert spy.called == (world.explain("allreduce").backend == "reference")
 
 
 def test_a_large_int_needs_an_out_that_holds_it(comm):

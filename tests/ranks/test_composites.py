@@ -9,6 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import mpicoll
+from mpicoll import dtypes
 from mpicoll.collectives import COLLECTIVES, Everyone
 from mpicoll.conformance.inputs import values
 from tests.ranks.checks import REDUCING, assert_same, everyone, expected
@@ -124,19 +125,41 @@ def test_mpi4py_s_operators(comm):
 
 
 @pytest.mark.parametrize("name", ["min", "max"])
-@pytest.mark.parametrize("dtype", ["f4", "f2", "i1", "u8", bool])
+@pytest.mark.parametrize("dtype", dtypes.REDUCTIONS["min"], ids=str)
 def test_minloc_and_maxloc_agree_with_numpy(comm, name, dtype):
-    table = np.random.default_rng(1).integers(0, 3, (comm.size, 40)).astype(dtype)
-    if table.dtype.kind == "f":
-        table[np.random.default_rng(2).random(table.shape) < 0.1] = np.nan
-    locate, winners = getattr(comm, f"{name}loc"), getattr(table, f"arg{name}")(0)
+    table = np.random.default_rng(1).integers(-1, 2, (comm.size, 43)).astype(dtype)
+    if dtype in dtypes.FLOATS:
+        odd = np.random.default_rng(2).random(table.shape)
+        table[odd < 0.3], table[odd < 0.2], table[odd < 0.1] = -0.0, np.inf, np.nan
+    locate, winners = getattr(comm, f"{name}loc"), getattr(table.astype(float), f"arg{name}")(0)
     best, where = locate(table[comm.rank])
-    assert_same(best, getattr(table, name)(0))
+    assert_same(best, expected(comm, "allreduce", list(table), op=name))
     assert_same(where, winners)
     out = np.zeros_like(best), np.zeros_like(where)
-    found = locate(table[comm.rank], comm.rank * 40 + np.arange(40), out=out, async_op=True).wait()
+    found = locate(table[comm.rank], comm.rank * 43 + np.arange(43), out=out, async_op=True).wait()
     assert found[0] is out[0] and found[1] is out[1]
-    assert_same(out[1], winners * 40 + np.arange(40))
+    assert_same(out[1], winners * 43 + np.arange(43))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 7), (9001,)])
+def test_minloc_where_only_some_ranks_have_plain_arrays(comm, shape):
+    table = np.random.default_rng(4).integers(0, 3, (comm.size, *shape))
+    indices = np.arange(table.size).reshape(table.shape)
+    wanted = table.min(0), np.take_along_axis(indices, table.argmin(0)[None], 0)[0]
+    x, index = (np.array(each[comm.rank]) for each in (table, indices))
+    forms = [
+        lambda: (x, index, None),
+        lambda: (x.astype(">i8"), index, None),
+        lambda: (x.copy("F"), index.astype("i4"), [np.empty_like(x), np.empty_like(x)]),
+        lambda: (x, own := index.copy(), (np.empty_like(x), own)),
+        lambda: (own := x.copy(), index, (np.empty_like(x), own)),
+        lambda: (x, own := index.copy(), (own, np.empty_like(x))),
+        lambda: (x, index, (np.empty_like(x), np.empty_like(x))),
+    ]
+    for turn in range(len(forms)):
+        values, own, out = forms[(turn + comm.rank) % len(forms)]()
+        for found, right in zip(comm.minloc(values, own, out=out), wanted, strict=True):
+            assert found.shape == shape and np.array_equal(found, right)
 
 
 @pytest.mark.parametrize("length", [5, 2000])
@@ -158,7 +181,8 @@ def test_minloc_of_numbers(comm):
     assert comm.minloc(1.5 - (comm.rank > 0), 100 - comm.rank) == (
         (0.5, 101 - comm.size) if comm.size > 1 else (1.5, 100)
     )
-    assert comm.maxloc(np.float32(comm.rank)) == (comm.size - 1, comm.size - 1)
+    best, where = comm.maxloc(np.float32(comm.rank), np.int32(7 + comm.rank))
+    assert (type(best), best, where) == (np.float32, comm.size - 1, comm.size + 6)
     with pytest.raises(TypeError, match="index"):
         comm.minloc(np.ones(2), 0.5)
 

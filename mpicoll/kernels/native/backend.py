@@ -4,7 +4,7 @@ import ctypes
 import platform
 import sysconfig
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from math import prod
 from typing import Any, NoReturn
 
@@ -14,8 +14,9 @@ from ... import arrays
 from ...arrays.frameworks import Torch
 from ...backend import Call, Support
 from ...collectives import Collective, Shape
-from ...dtypes import BOOL, DType
+from ...dtypes import BOOL, REDUCTIONS, DType
 from ...errors import MpicollError, UnavailableError
+from ...transport.cores import MISS
 from ...transport.group import RingGroup
 from ..channel import LATE, Channel, Early, Lists, barrier_call, call_from
 from ..prepared import ANNOUNCED_WORDS, MOST_AXES, PlanCache
@@ -127,6 +128,12 @@ class NativeBackend(Channel):
         return Lists(*map(self._segment.bind, Lists._fields))
 
     @cached_property
+    def locate(self) -> Callable[..., Any]:  # type: ignore[override]
+        make, index = tensors.numpy_function(tensors.NEW_FROM_DESCR), np.dtype(np.int64)
+        owner = _locating_kernels(), make, np.ndarray, index, int, tuple, None, MISS, "min"
+        return library.load().bind("locate_extremes", owner)
+
+    @cached_property
     def summation(self) -> Summation:  # type: ignore[override]
         return Summation(*(library.load().bind(name, None) for name in Summation._fields))
 
@@ -172,6 +179,13 @@ class NativeBackend(Channel):
     def _refuse(self) -> NoReturn:
         self.group.ring.check()
         raise MpicollError("a collective was called from inside another on the same ring")
+
+
+@cache
+def _locating_kernels() -> dict[DType, tuple[int, int]]:
+    """For each dtype that has an order, its size and the address of its kernel."""
+    find = library.load().kernel
+    return {each: (each.itemsize, find(kernel_names.locating(each))) for each in REDUCTIONS["min"]}
 
 
 def parts_of(call: Call) -> list[int]:

@@ -9,6 +9,8 @@ from ...dtypes import DType
 
 COMPLEX_PRODUCT = "cprod"
 CONVERT = "convert"
+LOCATE = "locate"
+LOCATE_LANES = 8
 _REDUCTIONS = ("sum", "prod", "max", "min", "avg", "band", "bor", "bxor")
 _BYTE = np.dtype(np.uint8)
 
@@ -46,7 +48,15 @@ def conversions(half: DType) -> tuple[Kernel, Kernel]:
     return Kernel(CONVERT, half, wide), Kernel(CONVERT, wide, half)
 
 
+def locating(dtype: DType) -> Kernel:
+    """`kernel(x, extremes, target, indices, count, stride)` writes the indices at which `x` has the
+    extreme, and elsewhere the greatest int64. A stride of 0 repeats the first LOCATE_LANES."""
+    alike = np.dtype(f"u{dtype.itemsize}") if dtype in dtypes.INTEGERS else dtype
+    return Kernel(LOCATE, alike, np.dtype(np.int64))
+
+
 def every_kernel() -> list[Kernel]:
     kernels = [reducing(dtype, name) for name in _REDUCTIONS for dtype in dtypes.REDUCTIONS[name]]
     kernels += [kernel for half in dtypes.HALVES for kernel in conversions(half)]
+    kernels += map(locating, dtypes.REDUCTIONS["min"])
     return list(dict.fromkeys(kernels))

@@ -61,6 +61,7 @@ def compiled(function: F) -> F:
 def entry(function: Callable[[int, int, int], int]) -> None:
     """Have `function(self, arguments, count)` compiled as a METH_FASTCALL function of Python's."""
     entries.append(symbol := ENTRY_PREFIX + function.__name__)
+    assert symbol not in functions, f"two entries are named {function.__name__}"
     functions[symbol] = function, types.int64(types.int64, types.int64, types.int64)
 
 
@@ -112,7 +113,11 @@ def view_as(record: type[R]) -> Callable[[int], R]:
 
 def on_stack(record: type[ctypes.Structure]) -> Callable[[], int]:
     """A function that gives the address of a zeroed record in its caller's stack frame."""
-    words = ir.ArrayType(I64, len(record._fields_))
+    return words_on_stack(len(record._fields_))
+
+
+def words_on_stack(count: int) -> Callable[[], int]:
+    words = ir.ArrayType(I64, count)
 
     def typer(typing_context: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from .... import dtypes
 from ....dtypes import DType
-from ..kernel_names import COMPLEX_PRODUCT, CONVERT, Kernel, every_kernel
+from ..kernel_names import COMPLEX_PRODUCT, CONVERT, LOCATE, LOCATE_LANES, Kernel, every_kernel
 from ..records import LINE
 from .language import I64, define, primitive
 from .machine import I32, Builder, counting, pointer, read_ahead
@@ -35,7 +35,8 @@ def define_kernels(module: ir.Module) -> list[str]:
     """Add every kernel to `module`, and return their symbols."""
     kernels = every_kernel()
     for kernel in kernels:
-        define(module, kernel.symbol, _ARITY, partial(_emit, kernel))
+        emit = _emit_locating if kernel.operation == LOCATE else _emit
+        define(module, kernel.symbol, _ARITY, partial(emit, kernel))
     return [kernel.symbol for kernel in kernels]
 
 
@@ -53,6 +54,31 @@ def _emit(kernel: Kernel, b: Builder, *arguments: Any) -> None:
             bits = _result(b, kernel, [b.load(each, align=1) for each in places], ranks)
             for place in (target, second):
                 b.store(bits, _element(b, place, index, kernel.target, lanes), align=1)
+
+
+def _emit_locating(kernel: Kernel, b: Builder, *arguments: Any) -> None:
+    x, extremes, target, indices, count, stride = arguments
+    rounded = b.and_(count, I64(-LOCATE_LANES))
+    for start, stop, lanes in ((I64(0), rounded, LOCATE_LANES), (rounded, count, 1)):
+        with counting(b, start, stop, lanes) as index:
+            own, best = (_element(b, each, index, kernel.source, lanes) for each in (x, extremes))
+            has_won = _ties(b, b.load(own, align=1), b.load(best, align=1), kernel.source)
+            place = _element(b, target, index, kernel.target, lanes)
+            mine = b.load(b.inttoptr(b.add(indices, b.mul(index, stride)), place.type), align=1)
+            b.store(b.select(has_won, mine, _all(mine, np.iinfo(np.int64).max)), place, align=1)
+
+
+def _ties(b: Builder, own: Any, best: Any, dtype: DType) -> Any:
+    """Whether `own` is as good as `best`. A NaN always is, and the two zeros are equal."""
+    if dtype not in dtypes.FLOATS:
+        return b.icmp_unsigned("==", *(_accumulators(b, each, dtype) for each in (own, best)))
+    is_nan = b.icmp_signed(">", _magnitude(b, own), _pattern(own, np.inf, dtype))
+    are_zeros = b.icmp_signed("==", _magnitude(b, b.or_(own, best)), _all(own, 0))
+    return b.or_(b.icmp_signed("==", own, best), b.or_(is_nan, are_zeros))
+
+
+def _magnitude(b: Builder, bits: Any) -> Any:
+    return b.and_(bits, _all(bits, (1 << bits.type.element.width - 1) - 1))
 
 
 def _result(b: Builder, kernel: Kernel, operands: list[Any], ranks: Any) -> Any:
@@ -134,8 +160,7 @@ def _extreme(b: Builder, operation: str, left: Any, right: Any, dtype: DType) ->
     """Max or min of floats, on their bits: those order like integers, unless both are negative."""
     both_negative = b.icmp_signed("<", b.and_(left, right), _all(left, 0))
     left_wins = b.xor(b.icmp_signed(_COMPARISONS[operation], left, right), both_negative)
-    magnitude = _all(left, (1 << (8 * dtype.itemsize - 1)) - 1)
-    first, second = b.and_(left, magnitude), b.and_(right, magnitude)
+    first, second = _magnitude(b, left), _magnitude(b, right)
     larger = b.select(b.icmp_signed(">", first, second), first, second)
     is_nan = b.icmp_signed(">", larger, _pattern(left, np.inf, dtype))
     return b.select(is_nan, _pattern(left, np.nan, dtype), b.select(left_wins, left, right))
