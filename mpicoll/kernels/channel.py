@@ -83,6 +83,8 @@ class Channel(Backend):
     summary = ""
     interleaves = False
     """Whether its compiled path moves blocks along a later axis without regrouping them."""
+    displaces = False
+    """Whether that also takes uneven blocks that have gaps between them, or are out of order."""
     lists: Lists | None = None
     locate: Callable[..., Any] = staticmethod(miss)
     """minloc and maxloc of the usual arrays; see `dispatch.locations`."""

@@ -122,6 +122,50 @@ def test_any_spelling_writes_what_mpi_writes(MPI, comms, is_blocking):
         assert found[0] == found[1], (seed, name)
 
 
+@pytest.mark.parametrize("unit", [1, 3001, 150_001])
+@pytest.mark.parametrize("name", ["Alltoallv", "Allgatherv", "Gatherv", "Scatterv"])
+def test_blocks_in_any_order_and_with_gaps(comms, name, unit):
+    """In enough turns for each of a large call's methods to be tried."""
+    rank, size = comms[0].rank, comms[0].size
+    for turn in range(10):
+        draw, root = np.random.default_rng([turn, rank]), turn % 2
+        lengths = np.random.default_rng(turn).integers(0, 3, (size, size)) * unit
+        lengths[0, 0] = 2 * unit
+        if name != "Alltoallv":
+            lengths = np.tile(lengths[0], (size, 1))
+            lengths = lengths if name == "Scatterv" else lengths.T
+        sent, got = lengths[rank], lengths[:, rank]
+        starts, places = (draw.permutation(size) * (2 * unit + 1) + 1 for _ in range(2))
+        if turn % 4 == 3:  # All get the same, which may add up to more than there is.
+            starts = np.zeros(size, int)
+        room, found = size * (2 * unit + 1) + 1, []
+        for comm in comms:
+            whole = np.arange(2 * room, dtype="f8") + (rank + turn) / 16
+            x, y = whole[: 2 * unit if turn == 7 else room], whole[room:]
+            source, target = [x, (sent, starts)], [y, (got, places)]
+            if turn == 9:  # One array for both.
+                source, target = [whole, (sent, starts)], [whole, (got, places + room)]
+            if name == "Scatterv":
+                comm.Scatterv(source, y[: got[root]], root)
+            elif name == "Alltoallv":
+                comm.Alltoallv(source, target)
+            else:
+                getattr(comm, name)(x[: sent[0]], target, *[root] * (name == "Gatherv"))
+            found.append(whole)
+        assert np.array_equal(*found), turn
+
+
+def test_blocks_with_gaps_and_wrong_counts_write_nothing(comms):
+    comm, size = comms[1], comms[1].size
+    x, starts = np.arange(4.0 * size), np.arange(size)[::-1] * 4
+    for _ in range(3):
+        comm.Alltoallv([x, ([2] * size, starts)], [x.copy(), ([2] * size, starts)])
+        counts = [1, 3, *[2] * (size - 2)] if comm.rank == 0 else [2] * size
+        with pytest.raises(mpicoll.MismatchError):
+            comm.Alltoallv([x, ([2] * size, starts)], [y := np.zeros_like(x), (counts, starts)])
+        assert not y.any()
+
+
 def test_pythons_own_buffers_work_and_can_be_resized_afterwards(comms):
     comm = comms[1]
     for turn in range(3):

@@ -45,6 +45,8 @@ class Reader(ctypes.Structure):
     """Like the one before, how to find the MPI handle in a datatype or an operator."""
     collective: int
     run: int
+    run_displaced: int
+    """Unless 0, like `run` for blocks that lie anywhere. It gives MISS in place of using Python."""
     vote: int
     tally: int
     ballot: int
@@ -102,6 +104,8 @@ class Spec(ctypes.Structure):
     is_derived: int
     itemsize: int
     """0 until the array has been found."""
+    room: int
+    """The bytes of the whole array."""
     start: int
     length: int
     own_start: int

@@ -11,7 +11,8 @@ from .records import _record
 WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, COMPLETE, FAILED = range(7)
 KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(7, 14)
 """The items of the tuple that `dispatch` is bound to."""
-ARGUMENTS = 11
+PYTHON_ARGUMENTS, ARGUMENTS = 11, 13
+"""How many fields of an `Invocation` are those of `dispatch.Arguments`, and how many are given."""
 IN_ONE_STEP, IN_SLICES, UP_THE_TREE, THROUGH_SLOTS = range(4)
 """A `Plan`'s algorithms for private arrays, each a compiled function of that name."""
 SIZE_CLASSES = 128
@@ -143,7 +144,7 @@ class Workspace(ctypes.Structure):
 
 @_record
 class Invocation(ctypes.Structure):
-    """One call: its ARGUMENTS, as `dispatch.Arguments` has them, and what is made of those."""
+    """One call: its ARGUMENTS, and what is made of those."""
 
     collective: int
     x: int
@@ -156,6 +157,10 @@ class Invocation(ctypes.Structure):
     counts: int
     return_counts: int
     expected: int
+    sent_at: int
+    received_at: int
+    """Like `sent_at` for `x`, None or a list of where each rank's block starts, in elements from
+    the start of `out`. Python cannot run such a call."""
     owner: int
     """The tuple that the entry is bound to."""
     prepared: int

@@ -14,7 +14,7 @@ from .planner import SegmentPlanner
 
 class SharedMemory(NativeBackend):
     summary = "compiled kernels over shared memory"
-    interleaves = True
+    interleaves = displaces = True
 
     allreduce = reduce = reduce_scatter = reduce_scatterv = scan = exscan = NativeBackend.run
     broadcast = allgather = gather = scatter = alltoall = barrier = NativeBackend.run

@@ -2,7 +2,7 @@
 
 from ....transport.state import CALLS, NO_PLAN
 from ...prepared import HISTORY_LENGTH, MOST_AXES, PreparedCall
-from ...routing import ABSENT, COUNTS_STAGE, NO_AXIS, Routing
+from ...routing import ABSENT, COUNTS_STAGE, NO_AXIS, PART_WORDS, RECEIVE_START, SEND_START, Routing
 from ..records import WORD, Host
 from ..schedules import COUNTS, HISTORY, ROWS, SHAPES, Invocation, Workspace
 from .collectives import aim, known_plan, run_plan, run_schedule
@@ -175,6 +175,12 @@ def _brings_expected(work: Workspace, host: Host, expected: int) -> bool:
 
 
 @compiled
+def _displace(work: Workspace, host: Host, starts: int, word: int, itemsize: int) -> None:
+    for peer in range(0 if starts == host.none else work.size):
+        store(work.parts, peer * PART_WORDS + word, to_integer(item(starts, peer)) * itemsize)
+
+
+@compiled
 def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: bool) -> int:
     """Meet the other ranks with the shape at `work.shape`, and run the call if they agree."""
     routing, schedules = (
@@ -198,6 +204,8 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
                 return outcome
         measure(routing, shape, heard, words_at(work.rows), words_at(work.result))
         work.block = route(routing, shape, told, heard, routing.itemsize, words_at(work.parts))
+        _displace(work, host, current.sent_at, SEND_START, routing.itemsize)
+        _displace(work, host, current.received_at, RECEIVE_START, routing.itemsize)
         work.routed = 0 if routing.uneven else signature ^ current.collective
     block = work.block
     if block == ABSENT or 0 < routing.longest < block:

@@ -233,6 +233,7 @@ def locate(reader: Reader, kept: int, buffer: Spec, has_blocks: bool, is_written
     """Find the elements that an unpacked buffer names."""
     if not (buffer.is_known and _view(reader, kept, buffer, is_written)):
         return False
+    buffer.room = buffer.length * buffer.itemsize
     if has_blocks and reader.uneven:
         return cut(reader, kept, buffer, buffer.count, buffer.displacement)
     blocks = reader.size if has_blocks else 1

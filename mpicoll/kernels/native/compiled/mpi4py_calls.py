@@ -4,9 +4,10 @@ For a call that is unusual or wrong, it gives MISS before the ranks have met.
 """
 
 from ..mpi4py_calls import DTYPE, REDUCTIONS, SUBJECT, Reader, Spec
+from ..records import WORD
 from ..schedules import ARGUMENTS
 from .language import compiled, entry, on_stack, view_as
-from .machine import load, store
+from .machine import copy, load, store
 from .mpi4py_buffers import NEW, copy_blocks, cut, flat, handle_of, keep, locate, new_words, unpack
 from .objects import (
     can_leave_to_python,
@@ -18,7 +19,8 @@ from .objects import (
 )
 from .python_api import data_of, decref, from_integer, give, to_integer, type_of
 
-_COLLECTIVE, _X, _OUT, _OP, _ROOT, _AXIS, _CONCAT_AXIS, _, _COUNTS, _, _EXPECTED = range(ARGUMENTS)
+_COLLECTIVE, _X, _OUT, _OP, _ROOT, _AXIS, _CONCAT_AXIS, _, _COUNTS = range(9)
+_EXPECTED, _SENT_AT, _RECEIVED_AT = range(ARGUMENTS - 3, ARGUMENTS)
 _as_reader, _new_buffer, _as_buffer = view_as(Reader), on_stack(Spec), view_as(Spec)
 
 
@@ -31,11 +33,19 @@ def _new_call(reader: Reader, call: int, collective: int) -> int:
 
 @compiled
 def _give_whole(reader: Reader, kept: int, buffer: Spec, call: int, place: int) -> bool:
-    array = flat(reader, kept, buffer, NEW if buffer.places else buffer.start, buffer.length)
-    store(call, place, array)
-    if array and buffer.places and place == _X:
-        copy_blocks(reader, buffer, array, True)
-    return array != 0
+    """Blocks that are not in a row are left to `_run_displaced` or `_join_blocks`."""
+    if not buffer.places:
+        store(call, place, flat(reader, kept, buffer, buffer.start, buffer.length))
+    return load(call, place) != 0
+
+
+@compiled
+def _join_blocks(reader: Reader, kept: int, buffer: Spec, call: int, place: int) -> bool:
+    if buffer.places:
+        store(call, place, flat(reader, kept, buffer, NEW, buffer.length))
+        if load(call, place) and place == _X:
+            copy_blocks(reader, buffer, load(call, place), True)
+    return load(call, place) != 0
 
 
 @compiled
@@ -142,7 +152,7 @@ def _reduction(reader: Reader, row: int, element: int) -> int:
 
 
 @compiled
-def _run(reader: Reader, kept: int, call: int, sent: int, expected: int) -> int:
+def _run(reader: Reader, kept: int, run: int, call: int, sent: int, expected: int) -> int:
     """Each of the last two is a list of counts, or 0."""
     if reader.splits or reader.joins:
         store(call, _AXIS, reader.zero)
@@ -158,8 +168,34 @@ def _run(reader: Reader, kept: int, call: int, sent: int, expected: int) -> int:
     # Reading the arguments may have let in the ring's thread, which can close this way.
     if not reader.blocks and get(reader.runners, reader.handle) == 0:
         return reader.miss
-    result = keep(kept, vectorcall(reader.run, call, count, 0))
-    return reader.done if result and reader.blocks else result
+    result = keep(kept, vectorcall(run, call, count, 0))
+    return reader.done if result and result != reader.miss and reader.blocks else result
+
+
+@compiled
+def _point_at_blocks(reader: Reader, kept: int, buffer: Spec, call: int, place: int) -> bool:
+    if buffer.places:
+        store(call, _SENT_AT if place == _X else _RECEIVED_AT, buffer.places)
+        store(call, place, flat(reader, kept, buffer, 0, buffer.length))
+    return load(call, place) != 0
+
+
+@compiled
+def _run_displaced(reader: Reader, kept: int, call: int, x: Spec, out: Spec, sent: int) -> int:
+    """With the blocks where they lie. After MISS, the call can be made again in another way."""
+    if not reader.run_displaced or x.length * x.itemsize > x.room:
+        return reader.miss
+    if out.length * out.itemsize > out.room:
+        return reader.miss
+    if x.room and out.room and -out.room < data_of(out.array) - data_of(x.array) < x.room:
+        return reader.miss
+    displaced = new_words()
+    copy(displaced, call, ARGUMENTS * WORD)
+    if not _point_at_blocks(reader, kept, x, displaced, _X):
+        return 0
+    if not _point_at_blocks(reader, kept, out, displaced, _OUT):
+        return 0
+    return _run(reader, kept, reader.run_displaced, displaced, sent, out.counts)
 
 
 @compiled
@@ -199,7 +235,15 @@ def _call(reader: Reader, kept: int, arguments: int) -> int:
         if reason != reader.none:
             return reason
     sent = x.counts if x.itemsize or not reader.splits else out.counts
-    answer = _run(reader, kept, call, sent, out.counts)
+    if x.places or out.places:
+        answer = _run_displaced(reader, kept, call, x, out, sent)
+        if answer != reader.miss:
+            return answer
+        if not (
+            _join_blocks(reader, kept, x, call, _X) and _join_blocks(reader, kept, out, call, _OUT)
+        ):
+            return 0
+    answer = _run(reader, kept, reader.run, call, sent, out.counts)
     if answer and out.places:
         copy_blocks(reader, out, load(call, _OUT), False)
     return answer

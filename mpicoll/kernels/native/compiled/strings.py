@@ -1,6 +1,6 @@
 """`kernels.strings.carry`, in which making views would take Python longer than the call."""
 
-from ..schedules import ARGUMENTS, Invocation
+from ..schedules import PYTHON_ARGUMENTS, Invocation
 from .language import address_of, compiled, entry, on_stack, view_as
 from .machine import load
 from .message_engine import bytes_start, new_bytes
@@ -59,7 +59,7 @@ def carry(self: int, arguments: int, count: int) -> int:
     call.axis = call.concat_axis = field(self, _ZERO)
     call.out = call.op = call.like = call.expected = none
     call.return_counts = field(self, _TRUE)
-    pair = vectorcall(field(self, _RUN), address_of(call), ARGUMENTS, 0)
+    pair = vectorcall(field(self, _RUN), address_of(call), PYTHON_ARGUMENTS, 0)
     decref(call.x)
     if pair == 0:
         return 0
