@@ -350,9 +350,10 @@ class Reductions(Base):
 
     def _locate(self, reduction: str, x: Any, index: Any, out: Any, async_op: bool) -> Any:
         engine = self._engine
-        if not async_op and self._stream.is_idle:
-            found = locate_plain(engine, self._run, reduction, x, index, out)
-            if found is not MISS:
+        if not async_op:
+            call = self._stream.call_if_free
+            found = call(locate_plain, engine, self._run, reduction, x, index, out)
+            if found is not None and found is not MISS:
                 return found
         return self._in_order(async_op, (x, out), locate, engine, reduction, x, index, out)
 

@@ -34,6 +34,7 @@ class Agreement:
             return work(*arguments)
         except InStep as signal:
             error = signal.args[0]
+            self._ring.shared_errors += 1
         except BaseException as failure:
             self._ring.give_up(failure)
         try:

@@ -13,6 +13,7 @@ import numpy as np
 from .. import arrays, dtypes
 from ..arrays import CPU, Operand
 from ..collectives import Collective
+from ..errors import MpicollError
 from ..kernels.strings import Carrier
 from ..transport.ring import Ring
 
@@ -34,19 +35,34 @@ def step(collective: Collective, name: str) -> Collective:
     )
 
 
+def stay_in_step(ring: Ring, shared_errors: int, error: BaseException) -> None:
+    """Break the ring if only this rank knows of `error`, which ends a call that began when the
+    ring had so many `shared_errors`. A signal's handler can raise between any two steps."""
+    is_known = ring.shared_errors != shared_errors or isinstance(error, MpicollError)
+    if not (is_known and isinstance(error, Exception)):
+        ring.give_up(error)
+
+
 class Steps:
-    """The context of one composite call. Ctrl-C between its steps breaks the ring."""
+    """The context of one composite call."""
+
+    _is_over = False
 
     def __init__(self, engine: Runner, name: str) -> None:
-        self.engine, self.name = engine, name
-        self.rank, self.size = engine.ring.rank, engine.ring.size
+        self.engine, self.name, ring = engine, name, engine.ring
+        self.rank, self.size, self._shared_errors = ring.rank, ring.size, ring.shared_errors
 
     def __enter__(self) -> "Steps":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is not None and not isinstance(error, Exception):
-            self.engine.ring.give_up(error)
+        if error is not None and not self._is_over:
+            stay_in_step(self.engine.ring, self._shared_errors, error)
+
+    def finish(self, work: Callable[[Any], Any], result: Any) -> Any:
+        """Do `work` on the last step's `result`. If that fails, no other rank is concerned."""
+        self._is_over = True
+        return work(result)
 
     def locally(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Do `work`, which another step must follow."""

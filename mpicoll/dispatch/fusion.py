@@ -14,12 +14,13 @@ from ..collectives import ALLREDUCE
 from ..errors import MpicollError
 from . import layout
 from .buckets import NAME, Grouping, overwritten
+from .composites import Steps
 from .engine import Engine
 from .requests import Meeting, Request
 
 _MOST_GROUPINGS = 64
 _STEP = ALLREDUCE.step_of(NAME)
-_NUMBERS = {int, float, *(dtype.type for dtype in dtypes.REDUCIBLE)}
+_NUMBERS = {bool, int, float, complex, *(dtype.type for dtype in dtypes.REDUCIBLE)}
 Run = Callable[..., Any]
 
 
@@ -75,14 +76,17 @@ class Fusion:
     ) -> list[Any]:
         """Reduce these items one by one, and fuse the others."""
         run, results = self._engine.run, list(xs)
-        run(_meeting_for(len(xs), tuple(singles), reduction))
-        found = {i: run(_STEP, xs[i], None, op) for i in singles}
-        if len(singles) < len(xs):
-            gap = np.empty(0, np.float32 if reduction == "avg" else np.uint8)  # Keeps the indices.
-            rest = (
-                v and tuple(gap if i in found else x for i, x in enumerate(v)) for v in (xs, out)
-            )
-            results = self.allreduce(next(rest), op, next(rest), None)
+        with Steps(self._engine, NAME):
+            run(_meeting_for(len(xs), tuple(singles), reduction))
+            found = {i: run(_STEP, xs[i], None, op) for i in singles}
+            if len(singles) < len(xs):
+                # It keeps the indices of the others.
+                gap = np.empty(0, np.float32 if reduction == "avg" else np.uint8)
+                rest = (
+                    v and tuple(gap if i in found else x for i, x in enumerate(v))
+                    for v in (xs, out)
+                )
+                results = self.allreduce(next(rest), op, next(rest), None)
         for i, result in found.items():
             results[i] = result
             if targets:
@@ -239,12 +243,15 @@ def _spans(operands: list[Operand]) -> np.ndarray:
 def _check(xs: Any, op: Any, out: Any) -> tuple[list[Operand], list[Operand] | None, str]:
     if not isinstance(xs, list | tuple):
         raise TypeError(f"xs must be a list of arrays, got {type(xs).__name__}")
-    sources = [arrays.adopt(x, f"xs[{i}]") for i, x in enumerate(xs)]
+    # A number's own step checks it.
+    apart = {i for i, x in enumerate(xs) if out is None and type(x) in _NUMBERS}
+    sources = [arrays.adopt(0 if i in apart else x, f"xs[{i}]") for i, x in enumerate(xs)]
     _check_one_device(sources)
     for i, source in enumerate(sources):
         arrays.check_arithmetic(source, f"xs[{i}]")
     reduction = "a function" if reductions.is_function(op) else reductions.name_of(op)
-    for dtype in () if reductions.is_function(op) else {source.data.dtype for source in sources}:
+    kinds = {source.data.dtype for i, source in enumerate(sources) if i not in apart}
+    for dtype in () if reductions.is_function(op) else kinds:
         dtypes.check_reduction(reduction, dtypes.native(dtype))
     if out is None:
         return sources, None, reduction

@@ -9,34 +9,37 @@ from ..arrays import CPU, Operand
 from ..collectives import ALLREDUCE
 from ..transport.cores import MISS
 from .arguments import check_out
-from .composites import Steps, delivered, on_host, step
+from .composites import Steps, delivered, on_host, stay_in_step, step
 from .engine import Engine
 
 _INDEX = np.dtype(np.int64)
 _NO_INDEX = np.iinfo(_INDEX).max
-_STEPS = {reduction: step(ALLREDUCE, f"{reduction}loc") for reduction in ("min", "max")}
+_STEPS = {
+    reduction: (step(ALLREDUCE, f"{reduction}loc"), step(ALLREDUCE, f"{reduction}loc of indices"))
+    for reduction in ("min", "max")
+}
 
 
 def locate_plain(engine: Engine, run: Any, reduction: str, x: Any, index: Any, out: Any) -> Any:
     """`locate` for arguments that `run` checks by itself. MISS, with nothing done, for others."""
-    collective, index = _STEPS[reduction], engine.ring.rank if index is None else index
+    ring, steps = engine.ring, _STEPS[reduction]
+    index, shared_errors = ring.rank if index is None else index, ring.shared_errors
     try:
         if type(x) is np.ndarray or out is not None:
-            return engine.channel.locate(run, collective, reduction, x, index, out)
+            return engine.channel.locate(run, steps, reduction, x, index, out)
         index = int(index) if isinstance(index, np.integer) else index
         if isinstance(x, np.generic):
-            found = engine.channel.locate(run, collective, reduction, np.asarray(x), index, None)
+            found = engine.channel.locate(run, steps, reduction, np.asarray(x), index, None)
             return found if found is MISS else (found[0][()], found[1][()])
         if not (isinstance(x, int | float) and type(index) is int and abs(index) <= _NO_INDEX):
             return MISS
         (promotion := engine.promotion).converted = None
-        best = run(collective, x, None, reduction)
+        best = run(steps[0], x, None, reduction)
         x = x if promotion.converted is None else promotion.converted.item()
-        return best, run(collective, index if x == best or x != x else _NO_INDEX, None, "min")
-    except Exception:
+        return best, run(steps[1], index if x == best or x != x else _NO_INDEX, None, "min")
+    except BaseException as error:
+        stay_in_step(ring, shared_errors, error)
         raise
-    except BaseException as error:  # Ctrl-C may have come between the steps.
-        engine.ring.give_up(error)
 
 
 def locate(engine: Engine, reduction: str, x: Any, index: Any, out: Any) -> Any:
@@ -47,9 +50,9 @@ def locate(engine: Engine, reduction: str, x: Any, index: Any, out: Any) -> Any:
         source, targets, indices = steps.locally(_check_location, x, index, out, steps.rank)
         values = steps.locally(on_host, source)
         places = [_place(each, values, indices) for each in targets]
-        best = steps.run(ALLREDUCE, values, places[0], reduction)
+        best = engine.run(_STEPS[reduction][0], values, places[0], reduction)
         indices = steps.locally(_candidates, values, best, indices, places[1])
-        indices = steps.run(ALLREDUCE, indices, indices, "min")
+        indices = engine.run(_STEPS[reduction][1], indices, indices, "min")
     results = zip((best, indices), places, targets, out or (None, None), strict=True)
     best, indices = (
         given if result is place else delivered(result, source, target, given)

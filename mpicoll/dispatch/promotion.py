@@ -41,7 +41,7 @@ class Promotion:
 
     def retry(self, given: Arguments) -> Any:
         """For a call in which compiled code has met the ranks in vain: its result, or MISS."""
-        collective, x, out, op, root = given[:5]
+        collective, x, out, op, root = given.by_value()[:5]
         if not collective.reduces or getattr(x, "ndim", None):
             return MISS
         if is_int := type(x) is int:

@@ -35,7 +35,7 @@ def reduce_pickled(steps: Steps, combine: Combine, value: Any) -> Any:
     pickles = steps.carry(GATHERV, own if len(own) * steps.size <= MOST_AT_ONCE else b"", 0)
     total = steps.locally(_fold, combine, pickles) if pickles and all(pickles) else b""
     if shared := steps.carry(BROADCAST_OBJECT, total, 0)[0]:
-        return pickle.loads(shared)
+        return steps.finish(pickle.loads, shared)
     rounds = Rounds(steps, combine, PICKLES)
     # An odd rank only sends.
     return rounds.share(rounds.total(value if steps.rank & 1 else steps.locally(pickle.loads, own)))
@@ -114,13 +114,15 @@ class Rounds:
     def share(self, value: Any) -> Any:
         """Rank 0's `value`."""
         data = _NO_BYTES if self._steps.rank else self._steps.locally(self._encode, value)
-        return self._decode(self._steps.run(BROADCAST_OBJECT, data, None, None, 0, 0))
+        shared = self._steps.run(BROADCAST_OBJECT, data, None, None, 0, 0)
+        return self._steps.finish(self._decode, shared)
 
     def deal(self, values: Any) -> Any:
         """Item r of rank 0's `values`."""
         pickles = [] if self._steps.rank else [self._steps.locally(_pickled, v) for v in values]
         data, counts = np.concatenate([_NO_BYTES, *pickles]), list(map(len, pickles)) or None
-        return pickle.loads(self._steps.run(SCATTERV, data, None, None, 0, 0, None, None, counts))
+        own = self._steps.run(SCATTERV, data, None, None, 0, 0, None, None, counts)
+        return self._steps.finish(pickle.loads, own)
 
     def copy(self, value: Any) -> Any:
         return self._steps.locally(lambda: self._decode(self._encode(value).copy()))

@@ -77,6 +77,8 @@ class Ring:
         """Whether the others have been told that this rank makes no more calls."""
         self.reported = False
         """Whether a call has raised because the ring is broken."""
+        self.shared_errors = 0
+        """How many calls have ended in an error that all ranks know of."""
         self._failure: tuple[type[MpicollError], str] | None = None
         with family.lock:
             listening.setdefault(family, {})[members[self.rank].port] = self

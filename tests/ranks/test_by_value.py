@@ -96,6 +96,8 @@ def test_python_s_numbers_add_as_in_python(comm):
             (comm.exscan(3), comm.rank * 3),
             (comm.reduce(2**62), None if comm.rank else n * 2**62),
             (comm.allreduce_many([True, 2**62])[1], n * 2**62),
+            (comm.allreduce_many([2**70, np.array(2.0) if comm.rank else 2.0])[0], n * 2**70),
+            (comm.allreduce_many([3, np.array(2.0) if comm.rank else 2.0], "avg")[0], 3.0),
             (comm.allreduce(0 if comm.rank else 0.5), 0.5),
             (comm.broadcast(0 if comm.rank else 0.5), 0.5),
         ]
@@ -187,6 +189,15 @@ def test_a_loop_adds_an_int_to_floats_without_comparing_requests(world, kind):
     with patch.object(Agreement, "compare", autospec=True, side_effect=Agreement.compare) as spy:
         add(9)
     assert spy.called == (world.explain("allreduce").backend == "reference")
+
+
+@pytest.mark.parametrize("kind", [np.int32, np.array])
+def test_an_int_beside_floats_with_a_root_of_numpy_s(comm, kind):
+    with comm.dup() as ring:
+        root = ring.size - 1
+        for _ in REPEATS:
+            found = ring.reduce(ring.rank and 0.5, "max", root=kind(root))
+            assert found == (ring.rank and 0.5 if ring.rank == root else None)
 
 
 def test_a_large_int_needs_an_out_that_holds_it(comm):

@@ -1,7 +1,10 @@
 """Functions as reductions, long doubles, minloc and maxloc, transposes and the object calls."""
 
+import gc
 import math
 import operator
+import threading
+import time
 from collections import Counter
 
 import numpy as np
@@ -175,6 +178,31 @@ def test_minloc_in_place_with_one_index(comm, length):
     with pytest.raises(TypeError, match="int32"):
         comm.minloc(x, out=(kept := np.zeros(5), np.zeros(5, "i4")))
     assert not kept.any()
+
+
+def test_minloc_behind_a_callback_that_converts_a_number(comm):
+    def add_later(_):
+        time.sleep(0.1)
+        comm.allreduce(comm.rank and 0.5)
+
+    go = threading.Event()
+    (work := comm.enqueue(go.wait)).add_done_callback(add_later)
+    go.set()
+    while not work.done():
+        time.sleep(0.001)
+    assert comm.minloc(1.0 + comm.rank) == (1.0, 0)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_minloc_while_another_thread_holds_all_objects(comm):
+    held, x = [], np.arange(4.0) - comm.rank
+    comm.minloc(x)
+    (monitor := threading.Timer(0.02, lambda: held.extend(gc.get_objects()))).start()
+    time.sleep(0.2 * bool(comm.rank))
+    found = comm.minloc(x)
+    monitor.join()
+    held.clear()
+    assert found[1].tolist() == [comm.size - 1] * 4
 
 
 def test_minloc_of_numbers(comm):

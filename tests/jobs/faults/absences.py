@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ import mpicoll
 from mpicoll import CollectiveTimeoutError, MpicollError, PeerError
 from mpicoll.runtime import watchdog
 from mpicoll.transport import waiting
+from mpicoll.transport.state import CALLS
 from tests.jobs.faults.scenarios import is_broken, scenario, still_works
 from tests.jobs.faults.waits import (
     CULPRIT,
@@ -286,6 +288,31 @@ def an_exception_in_mid_call_breaks_the_ring_on_all(comm):
         with raises(PeerError, "rank 0 on", "MemoryError: in mid-call"):
             comm.allreduce(LARGE)
     is_broken(comm)
+
+
+@scenario
+def an_exception_between_steps_breaks_the_ring_on_all(comm):
+    def raise_after_first_step(frame, event, argument):
+        caller = (frame.f_back if event == "return" else frame).f_code.co_name
+        is_between_steps = caller in ("locate", "locate_plain", "_run_singles", "reduce_pickled")
+        if is_between_steps and ring._ring.state[CALLS] > calls:
+            raise TimeoutError("as a signal's handler would")
+
+    for call in (
+        lambda: ring.minloc(100 - comm.rank),
+        lambda: ring.maxloc(SMALL.astype(">f8")),
+        lambda: ring.allreduce_many([1, 2]),
+        lambda: ring.allreduce_object([1]),
+    ):
+        with comm.dup() as ring:
+            call()
+            meet_outside_mpicoll()
+            calls = ring._ring.state[CALLS]
+            with raises(TimeoutError) if comm.rank == 0 else raises(PeerError, "TimeoutError"):
+                sys.setprofile(raise_after_first_step if comm.rank == 0 else None)
+                call()
+            is_broken(ring)
+            meet_outside_mpicoll()
 
 
 @scenario

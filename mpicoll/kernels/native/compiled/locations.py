@@ -22,7 +22,6 @@ from .python_api import (
     can_take_result,
     clear_error,
     data_of,
-    decref,
     give,
     is_contiguous,
     to_integer,
@@ -88,15 +87,15 @@ def _mark(kind: int, x: int, best: int, indices: int, index: int, out: int, coun
 
 
 @compiled
-def _step(arguments: int, x: int, out: int, op: int) -> int:
+def _step(arguments: int, number: int, x: int, out: int, op: int) -> int:
     call = _as_call(_new_call())
-    call.collective, call.x, call.out, call.op = load(arguments, 1), x, out, op
+    call.collective, call.x, call.out, call.op = field(load(arguments, 1), number), x, out, op
     return vectorcall(load(arguments, 0), address_of(call), 4, 0)
 
 
 @entry
 def locate_extremes(self: int, arguments: int, count: int) -> int:
-    """(run, step, reduction, x, index, out) -> the two results, or MISS with nothing done."""
+    """(run, steps, reduction, x, index, out) -> the two results, or MISS with nothing done."""
     x, index, out = load(arguments, 3), load(arguments, 4), load(arguments, 5)
     miss, none = field(self, _MISS), field(self, _NONE)
     is_plain = type_of(x) == field(self, _NDARRAY) and is_contiguous(x)
@@ -114,19 +113,23 @@ def locate_extremes(self: int, arguments: int, count: int) -> int:
         where = give(field(out, 1))
     else:
         return give(miss)
-    pair, number = _new_tuple(2), 0 if indices else to_integer(index)
+    number = 0 if indices else to_integer(index)
     if pending_error() != 0:  # Python will meet it again, and tell the other ranks.
         clear_error()
         release(where)
-        release(pair)
         return give(miss)
-    _set_field(pair, 1, where)
-    best = _step(arguments, x, none if out == none else field(out, 0), load(arguments, 2))
-    done = 0
+    best = _step(arguments, 0, x, none if out == none else field(out, 0), load(arguments, 2))
+    done = pair = 0
     if best != 0:
-        _set_field(pair, 0, best)
         places = data_of(indices) if indices else 0
         _mark(kind, data_of(x), data_of(best), places, number, data_of(where), length)
-        done = _step(arguments, where, where, field(self, _MIN))
-    decref(done if done else pair)
-    return pair if done else 0
+        done = _step(arguments, 1, where, where, field(self, _MIN))
+    if done != 0:
+        pair = _new_tuple(2)
+    if pair != 0:
+        _set_field(pair, 0, give(best))
+        _set_field(pair, 1, give(where))
+    release(done)
+    release(best)
+    release(where)
+    return pair
