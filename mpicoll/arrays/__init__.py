@@ -1,5 +1,6 @@
 """Whatever the caller passes as an array, as a checked view and the way back to its type."""
 
+import array
 from collections.abc import Callable
 from inspect import getattr_static
 from typing import Any, NamedTuple
@@ -43,7 +44,12 @@ class Adapter(NamedTuple):
     form: int = ARRAY
 
 
+def _view_buffer(value: Any) -> np.ndarray:
+    return np.asarray(memoryview(value))
+
+
 adapters: dict[type, Adapter] = {
+    **dict.fromkeys((bytes, bytearray, memoryview, array.array), Adapter(_view_buffer, None, id)),
     **dict.fromkeys((bool, int, float, complex), Adapter(np.asarray, form=PYTHON_SCALAR)),
     **{dtype.type: Adapter(np.asarray, form=NUMPY_SCALAR) for dtype in dtypes.REDUCIBLE},
 }
@@ -105,9 +111,9 @@ def present(result: Any, like: Operand | None, form: int) -> Any:
     return result.item() if form == PYTHON_SCALAR else result[()]
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
+def as_bytes(x: np.ndarray) -> np.ndarray:
     """The bytes of a C-contiguous array, without a copy."""
-    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+    return x.reshape(-1).view(np.uint8) if x.nbytes else np.empty(0, np.uint8)
 
 
 def check_arithmetic(operand: Operand | None, role: str) -> None:
@@ -172,7 +178,7 @@ def _adopt_other(value: Any, role: str) -> Operand:
         # It may hand out a copy, so a result written there could be lost.
         return _with_meaning(value, Operand(np.asarray(value), writable=False))
     try:
-        return Operand(np.asarray(memoryview(value)))
+        return Operand(_view_buffer(value))
     except TypeError:
         raise TypeError(
             f"{role} must be an array or a number, got {type(value).__name__}; "

@@ -360,7 +360,7 @@ class Reductions(Base):
     def _sum_exactly(self, factors: Any, axis: Any, out: Any, async_op: bool) -> Any:
         kernels = self._engine.channel.summation
         if not async_op and axis is out is None and self._stream.is_idle:
-            total = exact.sum_doubles(kernels, self._run, factors)
+            total = exact.sum_plainly(kernels, self._run, factors)
             if total is not None:
                 return total
         arguments = self._engine, kernels, factors, axis, out

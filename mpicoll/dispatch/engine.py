@@ -105,10 +105,12 @@ class Engine:
             self.backends.close()
 
     def _run_in_python(self, *arguments: Any) -> Any:
-        if functions.needs_python(given := Arguments(*arguments)):
+        given = Arguments(*arguments)
+        if type(given.op) is str and (kind := numbers.COMPUTED_AS.get((type(given.x), given.op))):
+            if given.x.bit_length() <= 64:  # Converting it cannot raise.
+                return self.run(given.collective, kind(given.x), *arguments[2:])
+        elif functions.needs_python(given):
             return functions.reduce_in_python(self, given)
-        if type(given.x) is bool and type(given.op) is str and given.op == "sum":
-            return self.run(given.collective, int(given.x), *arguments[2:])  # Counting is common.
         return self._agreement.guarded(self._run, given)
 
     def _run(self, given: Arguments) -> Any:

@@ -16,7 +16,7 @@ from ..kernels.summation import TOTAL_WORDS, Summation
 from .arguments import check_out
 from .composites import Runner, Steps, delivered, on_host, step
 
-_DOUBLE, _WORD = np.dtype(np.float64), np.dtype(np.int64)
+_DOUBLE, _SINGLE, _WORD = np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.int64)
 _LEAST_EXPONENT = -1074
 _CHUNK = 1 << 15
 """Elements that are converted at once, so that they stay in the cache."""
@@ -30,21 +30,37 @@ def _step_for(dtype: dtypes.DType, shape: tuple[int, ...]) -> Collective:
     return step(ALLREDUCE, f"exact_sum for {dtype} {shape}")
 
 
-_OF_DOUBLES = _step_for(_DOUBLE, ())
+def _limits(dtype: dtypes.DType) -> tuple[int, int]:
+    """The bits that a value keeps, and the place of the least."""
+    real = ml_dtypes.finfo(dtype)
+    return real.nmant + 1, real.minexp - real.nmant - _LEAST_EXPONENT
 
 
-def sum_doubles(kernels: Summation, run: Callable[..., Any], factors: Any) -> Any:
-    """`exact_sum` for contiguous arrays of doubles, which take one step. None for any others."""
+_PLAIN = {dtype: (_step_for(dtype, ()), *_limits(dtype)) for dtype in (_DOUBLE, _SINGLE)}
+
+
+def sum_plainly(kernels: Summation, run: Callable[..., Any], factors: Any) -> Any:
+    """`exact_sum` for the usual contiguous arrays, which take one step. None for any others."""
     x, y = factors[0], factors[1] if len(factors) > 1 else None
     for each in factors:
-        if type(each) is not np.ndarray or each.dtype != _DOUBLE or not each.flags.c_contiguous:
+        if type(each) is not np.ndarray or each.dtype != x.dtype or not each.flags.c_contiguous:
             return None
-    if y is not None and y.shape != x.shape:
+    if (plan := _PLAIN.get(x.dtype)) is None or (y is not None and y.shape != x.shape):
         return None
-    total, result = np.zeros((1, TOTAL_WORDS), _WORD), np.empty(1)
+    if x.dtype == _DOUBLE:
+        return _in_one_step(kernels, run, x, y, plan)[0]
+    if x.size > _CHUNK:
+        return None
+    with standard_arithmetic():
+        terms = np.asarray(x if y is None else x * y, _DOUBLE)
+        return _in_one_step(kernels, run, terms, None, plan).astype(x.dtype)[0]
+
+
+def _in_one_step(kernels: Summation, run: Callable[..., Any], x: Any, y: Any, plan: Any) -> Any:
+    (collective, *limits), total, result = plan, np.zeros((1, TOTAL_WORDS), _WORD), np.empty(1)
     kernels.accumulate(total, x, y, 1, x.size)
-    kernels.conclude(run(_OF_DOUBLES, total, total, "sum"), result, 1, 53, 0)
-    return result[0]
+    kernels.conclude(run(collective, total, total, "sum"), result, 1, *limits)
+    return result
 
 
 def exact_sum(engine: Runner, kernels: Summation, factors: Any, axis: Any, out: Any) -> Any:
@@ -53,14 +69,13 @@ def exact_sum(engine: Runner, kernels: Summation, factors: Any, axis: Any, out: 
         source, target, tables, shape = steps.locally(_check, factors, axis, out)
         dtype = tables[0].dtype
         real, parts = ml_dtypes.finfo(dtype), 2 if dtype.kind == "c" else 1
-        limits = real.nmant + 1, real.minexp - real.nmant - _LEAST_EXPONENT
         sums, collective = np.empty((len(tables[0]), parts)), _step_for(dtype, shape)
         # With no results there is still one step, in which the ranks agree.
         for start in range(0, max(len(sums), 1), _BATCH):
             batch = [each[start : start + _BATCH] for each in tables]
             totals = steps.locally(_totals, kernels, batch, parts)
             engine.run(collective, totals, totals, "sum")
-            kernels.conclude(totals, sums[start : start + _BATCH], len(totals), *limits)
+            kernels.conclude(totals, sums[start : start + _BATCH], len(totals), *_limits(dtype))
     with standard_arithmetic():
         result = sums.astype(real.dtype).view(dtype).reshape(shape)
     if source.form == ARRAY:

@@ -76,6 +76,9 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
                 if len(_checked) >= _MOST_CHECKED:
                     _checked.clear()
                 _checked[key] = known
+        elif type(x) is not np.ndarray:
+            engine.run(known.meeting)
+            return reduce_pickled(steps, function, x)
         elif known.is_short and collective is ALLREDUCE:
             engine.run(known.meeting)
             return reduce_short(steps, partial(_keeping_dtype, function, x.dtype), x, out)
@@ -92,9 +95,9 @@ def reduce_in_python(engine: Runner, given: Arguments) -> Any:
         rounds = Rounds(steps, function, codec)
         if is_short:
             value = reduce_short(steps, function, value)
-        elif (
-            collective is ALLREDUCE and not is_number and _is_worth_slicing(steps, given.op, value)
-        ):
+        elif collective is ALLREDUCE and is_number:
+            value = reduce_pickled(steps, function, value)
+        elif collective is ALLREDUCE and _is_worth_slicing(steps, given.op, value):
             value = rounds.in_slices(value)
         elif collective.prefix is None:
             value = rounds.total(value)
@@ -135,6 +138,8 @@ def _is_worth_slicing(steps: Steps, op: Any, value: np.ndarray) -> bool:
 def _key_if_plain(given: Arguments, size: int) -> tuple[Any, ...] | None:
     """All that the check depends on, where that is quick to tell."""
     collective, x, out, op, root = given[:5]
+    if type(x) in (int, float) and collective is ALLREDUCE and out is None:
+        return _title(op), size
     if type(x) is not np.ndarray or x.dtype.isbuiltin != 1 or collective.splits:
         return None
     if out is not None:

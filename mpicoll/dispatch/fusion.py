@@ -110,10 +110,10 @@ class Fusion:
         if (grouping := self._groupings.get((self._survey(inputs, places), op))) is None:
             return None
         results = self._meet(run, grouping, self._run_plain, inputs, places)
-        if adapter is None or adapter.will_write is None or adapter.wrap is None:
+        if adapter is None or adapter.will_write is None:
             return results
         if out is None:
-            return list(map(adapter.wrap, results))
+            return list(map(adapter.wrap, results)) if adapter.wrap else results
         for each in out:
             adapter.will_write(each)
         return list(out)

@@ -14,6 +14,8 @@ from .requests import Request
 _LARGEST = (1 << 63) - 1
 _ON_INTS: dict[str, Any] = {"sum": operator.add, "prod": operator.mul, "max": max, "min": min}
 _ON_INTS |= {"band": operator.and_, "bor": operator.or_, "bxor": operator.xor}
+COMPUTED_AS: dict[Any, type] = {(bool, "sum"): int, (bool, "avg"): float, (int, "avg"): float}
+"""The usual cases of `as_operand`, such as counting."""
 
 
 def as_operand(number: Any, reduction: str | None) -> Any:

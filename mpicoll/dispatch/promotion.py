@@ -1,4 +1,4 @@
-"""A quick second try for a reduction of an int on some ranks and a float on the others.
+"""A quick second try for a reduction or gather of an int on some ranks and a float on the others.
 
 A rank with nothing to add has `sum([])`, which is 0, so loops do this. Comparing requests would
 settle it too, but takes a hundred times as long as the call.
@@ -41,19 +41,24 @@ class Promotion:
 
     def retry(self, given: Arguments) -> Any:
         """For a call in which compiled code has met the ranks in vain: its result, or MISS."""
-        collective, x, out, op, root = given.by_value()[:5]
-        if not collective.reduces or getattr(x, "ndim", None):
+        collective, x, out, op, *options = given.by_value()
+        is_gather = collective.joins and not (collective.splits or collective.uneven)
+        if not (collective.reduces or is_gather) or getattr(x, "ndim", None):
             return MISS
         if is_int := type(x) is int:
-            if out is not None or reductions.name_of(op) not in _ON_FLOATS:
+            # Beyond int64, ints can disagree among themselves.
+            if out is not None or x.bit_length() > 63:
+                return MISS
+            if not (is_gather or reductions.name_of(op) in _ON_FLOATS):
                 return MISS
             x = np.array(x, self._dtype)
-        arguments, state = (_second_try(collective), x, out, op, root), self._state
+        arguments: Any = _second_try(collective), x, out, op, *options
+        state = self._state
         state[CALLS], state[DISAGREED] = state[CALLS] - 1, 0  # It is still the same call.
         if (result := self._run_cached(*arguments)) is MISS and not state[DISAGREED]:
             self._prepare(Arguments(*arguments))
             result = self._run_cached(*arguments)
-        if result is MISS or not is_int:
+        if result is MISS or is_gather or not is_int:
             return result
         self.converted = x
         return None if result is None else result.item()

@@ -20,6 +20,8 @@ _COUNT, _EXTENT, _LONGEST, _DIGEST, NOTE_WORDS = range(5)
 the largest product of those among all of its blocks, and a hash of all its counts."""
 COUNTS_STAGE = 4
 """Changes a signature, for the meeting in which the ranks exchange notes."""
+FORTRAN_ORDER = 8
+"""Changes a signature, for a call that runs on its arrays' transposes."""
 
 _MASK = (1 << 63) - 1
 _ODD_MULTIPLIER = 0x1E3779B97F4A7C15
@@ -58,6 +60,8 @@ class Routing(ctypes.Structure):
     """Whether this rank has counts that must be the root's."""
     fills_in_place: int
     """Whether results may be written straight to a contiguous `out`."""
+    keeps_c_order: int
+    """Whether the ranks have disagreed in a call that this one offered to run in Fortran's."""
     interleaves: int
     """Whether the backend takes blocks along a later axis where they lie."""
     longest: int

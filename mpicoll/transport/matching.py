@@ -17,6 +17,7 @@ from .primitives import (
     release,
     retain,
     store,
+    unpack,
 )
 from .transfers import (
     ANY,
@@ -98,6 +99,8 @@ def finish(box: Box, transfer: Transfer, stage: int) -> None:
     """End a call. It is let go of later, as that can run finalizers."""
     if transfer.kind == RECEIVE or transfer.kind == PROBE:
         _count(box, transfer, -1)
+    if transfer.unpacks and stage == DONE and not transfer.watched:
+        unpack(transfer)
     transfer.stage, transfer.later = stage, box.spent
     box.spent = handle_of(transfer)
     box.under_way -= 1

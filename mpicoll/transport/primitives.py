@@ -127,7 +127,11 @@ def _attempt(box: Box, function: Callable[..., Any], *arguments: Any) -> Any:
         return 0
 
 
-# Only compiled code has pipes.
+# Only compiled code has pipes, and unpacks.
+
+
+def unpack(transfer: Transfer) -> None:
+    """Copy `data` to `out` without releasing the GIL, and drop it."""
 
 
 def new_sender(box: Box) -> int:

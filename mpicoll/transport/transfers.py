@@ -71,6 +71,8 @@ class Transfer:
     """The receive that has claimed an arrival which is still coming."""
     watched: int
     """Whether Python has something to do when it ends."""
+    unpacks: int
+    """Unless 0, the item size of a strided `out` that compiled code fills as the receive ends."""
     data: Any
     """What is sent, or the memory that the engine has made for what comes."""
     out: Any

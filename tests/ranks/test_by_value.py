@@ -159,16 +159,19 @@ def test_no_kind_of_number_changes_what_a_later_call_gives(comm, world):
 
     def outcome(ring, name, x, op, async_op):
         try:
-            found = getattr(ring, name)(x, op, async_op=async_op)
+            found = getattr(ring, name)(x, *[op] * ("gather" not in name), async_op=async_op)
             return repr(found.wait() if async_op else found)
         except (mpicoll.MismatchError, mpicoll.PeerError, TypeError, OverflowError) as error:
             return type(error), name in str(error), "of ints" in str(error)
 
-    kinds = [int, int, int, float, float, np.float32, np.float64, np.int64, lambda n: n << 40]
+    kinds = [int, int, int, float, float, np.float32, np.float64, np.int64, lambda n: n << 39]
     draw = random.Random(7).choice
     with world.dup(backend="reference") as reference:
         for turn in range(200):
-            name, op = draw(["allreduce", "reduce", "exscan"]), draw(["sum", "sum", "max", "bor"])
+            name, op = (
+                draw(["allreduce", "reduce", "exscan", "allgather", "gather"]),
+                draw(["sum", "sum", "max", "bor"]),
+            )
             pair = draw(kinds), draw(kinds)
             x = [draw(pair) for _ in range(comm.size)][comm.rank](2**24 + 1 + comm.rank + turn)
             call = name, x, op, turn % 5 == 0
@@ -198,6 +201,22 @@ def test_an_int_beside_floats_with_a_root_of_numpy_s(comm, kind):
         for _ in REPEATS:
             found = ring.reduce(ring.rank and 0.5, "max", root=kind(root))
             assert found == (ring.rank and 0.5 if ring.rank == root else None)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_ints_that_differ_in_width_are_not_gathered_as_floats(comm):
+    for _ in REPEATS:
+        assert comm.allgather(2**63 + comm.rank)[1] == 2**63 + 1
+        assert comm.allgather(comm.rank)[1] == 1
+        with pytest.raises(mpicoll.PeerError if comm.rank else OverflowError):
+            comm.allgather(1 if comm.rank else 2**63 + 1)
+
+
+def test_a_function_gets_python_s_numbers_as_they_are(comm):
+    for turn in REPEATS:
+        assert comm.allreduce(comm.rank * 10**30 + turn, max) == (comm.size - 1) * 10**30 + turn
+        found = comm.allreduce(comm.rank + 0.5 if comm.rank else turn == 0 or turn, min)
+        assert repr(found) == repr(min([turn == 0 or turn, 1.5][: comm.size]))
 
 
 def test_a_large_int_needs_an_out_that_holds_it(comm):

@@ -2,7 +2,16 @@
 
 from ....transport.state import CALLS, NO_PLAN
 from ...prepared import HISTORY_LENGTH, MOST_AXES, PreparedCall
-from ...routing import ABSENT, COUNTS_STAGE, NO_AXIS, PART_WORDS, RECEIVE_START, SEND_START, Routing
+from ...routing import (
+    ABSENT,
+    COUNTS_STAGE,
+    FORTRAN_ORDER,
+    NO_AXIS,
+    PART_WORDS,
+    RECEIVE_START,
+    SEND_START,
+    Routing,
+)
 from ..records import WORD, Host
 from ..schedules import COUNTS, HISTORY, ROWS, SHAPES, Invocation, Workspace
 from .collectives import aim, known_plan, run_plan, run_schedule
@@ -29,12 +38,13 @@ from .python_api import (
     decref,
     give,
     is_contiguous,
+    is_dense,
     is_writeable,
     to_integer,
 )
 from .roll_call import MOST_BYTES_AT_ONCE, all_are_present
 from .routing import as_routing, measure, route, runs_in_place, sign, tell, words_at
-from .steps import AGREED, RAISED, as_plan
+from .steps import AGREED, DISAGREED, RAISED, as_plan
 from .waiting import as_frame, hold_gil, new_frame
 
 UNFIT = RAISED + 1
@@ -117,13 +127,37 @@ def _can_take_result(work: Workspace, routing: Routing, prepared: int, target: i
 
 
 @compiled
-def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing) -> bool:
+def _is_fortran(host: Host, array: int) -> bool:
+    return array != host.none and not is_contiguous(array) and is_dense(array)
+
+
+@compiled
+def _runs_transposed(work: Workspace, host: Host, current: Invocation, routing: Routing) -> bool:
+    """A call without blocks can take arrays in Fortran's order as they lie, if all ranks do."""
+    if routing.ndim < 2 or routing.keeps_c_order or max(routing.split, routing.join) != NO_AXIS:
+        return False
+    if routing.has_input and not _is_fortran(host, current.source):
+        return False
+    if routing.has_result and not (routing.fills_in_place and _is_fortran(host, current.target)):
+        return False
+    if routing.has_input and routing.has_result:
+        distance = abs(data_of(current.target) - data_of(current.source))
+        return not 0 < distance < _bytes_of(routing, work.shape)
+    return True
+
+
+@compiled
+def _lay_out(
+    work: Workspace, host: Host, current: Invocation, routing: Routing, is_transposed: bool
+) -> bool:
     """Make the flat arrays that the backend works on, as `layout.run` does."""
     prepared, source, target = current.prepared, current.source, current.target
     if routing.has_result:
         if target != host.none and not _can_take_result(work, routing, prepared, target):
             return False
-        if target != host.none and routing.fills_in_place and is_contiguous(target):
+        if is_transposed or (
+            target != host.none and routing.fills_in_place and is_contiguous(target)
+        ):
             current.received = target
         else:
             current.received = _new_result(work, host, prepared, routing.ndim)
@@ -141,7 +175,7 @@ def _lay_out(work: Workspace, host: Host, current: Invocation, routing: Routing)
     if field(prepared, PACK) != host.none:
         current.sent = _call_with(field(prepared, PACK), source, field(current.owner, COUNTS), 0)
         return current.sent != 0
-    is_usable = is_contiguous(source)
+    is_usable = is_transposed or is_contiguous(source)
     if is_usable and current.received == target:
         offset = data_of(target) - data_of(source)
         if -_bytes_of(routing, work.result) < offset < _bytes_of(routing, work.shape):
@@ -219,7 +253,9 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
         _is_brief(host, schedule, block) or _may_wait(work, host, current, routing)
     ):
         return UNFIT
-    if not _lay_out(work, host, current, routing):
+    is_transposed = _runs_transposed(work, host, current, routing)
+    signature ^= FORTRAN_ORDER * is_transposed
+    if not _lay_out(work, host, current, routing, is_transposed):
         return UNFIT
     if routing.interleaves and block:
         work.x_pieces, work.out_pieces = (
@@ -235,7 +271,10 @@ def attempt_call(work: Workspace, host: Host, current: Invocation, is_guess: boo
             return UNFIT
         work.x_pieces = plan.x_pieces
     enter(work, host, current)
-    return run_schedule(work, host, schedule, signature, block, current.sent, current.received)
+    outcome = run_schedule(work, host, schedule, signature, block, current.sent, current.received)
+    if is_transposed and outcome == DISAGREED:
+        routing.keeps_c_order = 1
+    return outcome
 
 
 @compiled

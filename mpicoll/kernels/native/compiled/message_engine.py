@@ -17,6 +17,7 @@ from .machine import call_mpi, copy, load, load_int32, store
 from .objects import field, new_from_descr, release
 from .pipes import as_peer, as_transfer, new_sender, open_pipes, pipe_header, pump
 from .python_api import as_host, clear_error, data_of, decref, give, type_of
+from .strides import fill
 
 _NATIVE = {Box: NativeBox, Peer: NativePeer, Transfer: NativeTransfer, Any: int}
 _PEER_BYTES = ctypes.sizeof(NativePeer)
@@ -103,6 +104,13 @@ def allocate(box: NativeBox, transfer: NativeTransfer) -> bool:
         return False
     transfer.address = bytes_start(transfer.data) if is_bytes else data_of(transfer.data)
     return True
+
+
+@compiled
+def unpack(transfer: NativeTransfer) -> None:
+    data, transfer.data = transfer.data, 0
+    fill(transfer.out, transfer.unpacks, data_of(data), transfer.nbytes)
+    decref(data)
 
 
 @compiled
@@ -195,7 +203,7 @@ def mpi_listen(box: NativeBox, listener: NativeTransfer) -> None:
 _known |= {"as_transfer": as_transfer, "as_peer": as_peer, "handle_of": address_of, "copy": copy}
 _known |= {"read_word": load, "write_word": store, "retain": give, "release": decref}
 _known |= {"new_sender": new_sender, "pipe_header": pipe_header, "pump": pump}
-for _each in (peer_of, new_transfer, allocate, let_go, collect, connect):
+for _each in (peer_of, new_transfer, allocate, unpack, let_go, collect, connect):
     _known[_each.__name__] = _each
 _known |= {"mpi_start": mpi_start, "mpi_test": mpi_test, "mpi_listen": mpi_listen}
 _compile(matching)

@@ -47,13 +47,17 @@ from .python_api import (
     decref,
     from_integer,
     give,
+    is_contiguous,
     to_integer,
 )
+from .strides import may_overlap
 from .waiting import as_frame, hold_gil, new_frame, pause_briefly
 
 _LONGEST_TURN_NANOSECONDS = 10_000_000
 _DRAIN_NANOSECONDS = 200_000
 _MOVES_BETWEEN_CLOCKS = 16
+_MOST_UNPACKED = 1 << 15
+"""Elements. Beside copying more, a turn of Python's counts for little."""
 
 _advance, _post, _withdraw = engine.advance, engine.post, engine.withdraw
 _survey, _clear = engine.survey, engine.clear
@@ -171,6 +175,20 @@ def _finish_blocking(box: NativeBox, handle: int) -> int:
 
 
 @compiled
+def _unpacked_size(kit: MessageKit, handle: int) -> int:
+    """`Transfer.unpacks` for a receive that is not placed. With 0, Python has to fill `out`."""
+    receive = as_transfer(handle)
+    itemsize = load(kit.itemsizes, code_of(receive.layout))
+    if is_contiguous(receive.out) or receive.nbytes > _MOST_UNPACKED * itemsize:
+        return 0
+    if receive.sibling != 0:
+        send = as_transfer(receive.sibling)
+        if may_overlap(receive.out, itemsize, send.address, send.nbytes):
+            return 0
+    return itemsize
+
+
+@compiled
 def _new_work(kit: MessageKit, handle: int) -> int:
     work = allocate_object(kit.work_type, 0)
     if work == 0:
@@ -180,7 +198,10 @@ def _new_work(kit: MessageKit, handle: int) -> int:
         decref(work)
         return 0
     transfer = as_transfer(handle)
-    transfer.owner, transfer.watched = give(work), transfer.out != 0 and not transfer.placed
+    if transfer.out != 0 and not transfer.placed:
+        transfer.unpacks = _unpacked_size(kit, handle)
+        transfer.watched = transfer.unpacks == 0
+    transfer.owner = give(work)
     if transfer.sibling != 0:
         sibling = as_transfer(transfer.sibling)
         sibling.owner, sibling.watched = give(work), transfer.watched

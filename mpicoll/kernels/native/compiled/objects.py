@@ -11,6 +11,7 @@ from .python_api import (
     _DIMENSIONS,
     _DTYPE,
     _NDIM,
+    _STRIDES,
     call_with,
     clear_error,
     decref,
@@ -106,6 +107,11 @@ def ndim_of(array: int) -> int:
 @compiled
 def shape_of(array: int) -> int:
     return load(array, _DIMENSIONS)
+
+
+@compiled
+def strides_of(array: int) -> int:
+    return load(array, _STRIDES)
 
 
 @compiled
