@@ -77,7 +77,7 @@ class Preparer:
         if reduction is not None and routing.has_result and not routing.sources_end:
             memo["identity"] = identity = reductions.identity(reduction, dtype)
             routing.has_result, unpack = identity is not None, partial(_fill, identity)
-        routing.fills_in_place = unpack is None and not dtypes.has_gaps(dtype)
+        routing.fills_in_place, routing.has_gaps = unpack is None, dtypes.has_gaps(dtype)
         is_scalar = request.form != ARRAY and not routing.ndim
         return PreparedCall(
             *(collective, request, routing, words_of(routing), dtype),

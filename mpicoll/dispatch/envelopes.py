@@ -105,8 +105,9 @@ class Post:
         self.ring = ring
         self._told: set[tuple[int, int]] = set()
         self._descriptions: dict[int, Description] = {}
-        self.described: dict[dtypes.DType, tuple[int, int, dict[int, None]]] = {}
-        """For compiled calls, by dtype: a vector's layout, its item size, and who knows it."""
+        self.described: dict[dtypes.DType, tuple[int, int, dict[int, None], int]] = {}
+        """For compiled calls, by dtype: a vector's layout, its item size, who knows it, and
+        whether it has gaps."""
 
     def transfer(self, kind: int, peer: int, tag: int, layout: int) -> Transfer:
         transfer = self.ring.mailbox.core.new_transfer()
@@ -143,13 +144,14 @@ class Post:
     def _remember(
         self, dtype: dtypes.DType, layout: int, description: Description | None
     ) -> dict[int, None]:
-        if description is None or description[1:] != ((-1,), None) or dtypes.has_gaps(dtype):
+        if description is None or description[1:] != ((-1,), None):
             return {}
         if (found := self.described.get(dtype)) is None:
             if len(self.described) >= _MOST_TOLD:
                 self.described.clear()
             # The key is a copy, as the names of the caller's dtype can change.
-            found = self.described[dtypes.decode(description[0])] = layout, dtype.itemsize, {}
+            found = layout, dtype.itemsize, {}, int(dtypes.has_gaps(dtype))
+            self.described[dtypes.decode(description[0])] = found
         return found[2]
 
     def receiving_into(self, peer: int, tag: int, target: Operand, is_direct: bool) -> Transfer:

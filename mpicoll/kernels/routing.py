@@ -60,6 +60,8 @@ class Routing(ctypes.Structure):
     """Whether this rank has counts that must be the root's."""
     fills_in_place: int
     """Whether results may be written straight to a contiguous `out`."""
+    has_gaps: int
+    """Whether some of an element's bytes belong to no field."""
     keeps_c_order: int
     """Whether the ranks have disagreed in a call that this one offered to run in Fortran's."""
     interleaves: int

@@ -1,4 +1,4 @@
-"""Arrays that are not C-contiguous, and Python's own buffers, where compiled code takes them."""
+"""Fortran and strided arrays, padded records and buffers, where compiled code takes them."""
 
 import array
 import random
@@ -105,3 +105,28 @@ def test_python_s_buffers_are_written_and_let_go_of(comm, kind):
             comm.allreduce(bytes(2), out=bytes(2))
         x.append(0)
         out.append(0)
+
+
+@pytest.mark.parametrize("count", [4, 9000])
+def test_padding_may_be_written_but_no_field_that_a_view_leaves_out(comm, count):
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    padded = np.dtype([("mass", "f8"), ("id", "i4")], align=True)
+    full = np.dtype([*padded.descr[:2], ("kept", "i4")])
+
+    def records(rank, turn):
+        whole = np.zeros(count, full)
+        whole["mass"], whole["id"], whole["kept"] = np.arange(count) / 2 + turn, rank, 5 + rank
+        return whole
+
+    for turn in REPEATS:
+        x = records(comm.rank, turn)[["mass", "id"]]
+        assert x.dtype == padded
+        for source, call in [
+            (before, lambda out, x=x: comm.sendrecv(x, after, before, out=out)),
+            (0, lambda out, x=x: comm.broadcast(x, out=out)),
+        ]:
+            wanted = records(source, turn)[["mass", "id"]].tolist()
+            assert call(np.zeros(count + 1, padded)[1:]).tolist() == wanted
+            for view in (lambda w: w[["mass", "id"]], lambda w: np.frombuffer(w.data, padded)):
+                assert call(view(whole := records(99, 0))).tolist() == wanted
+                assert set(whole["kept"]) == {104}

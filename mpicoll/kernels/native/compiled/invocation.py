@@ -23,6 +23,7 @@ from .objects import (
     assign,
     dtype_of,
     field,
+    is_only_padded,
     item,
     ndim_of,
     new_from_descr,
@@ -127,6 +128,13 @@ def _can_take_result(work: Workspace, routing: Routing, prepared: int, target: i
 
 
 @compiled
+def _can_fill(host: Host, routing: Routing, target: int) -> bool:
+    if target == host.none or not routing.fills_in_place:
+        return False
+    return not routing.has_gaps or is_only_padded(target)
+
+
+@compiled
 def _is_fortran(host: Host, array: int) -> bool:
     return array != host.none and not is_contiguous(array) and is_dense(array)
 
@@ -138,7 +146,9 @@ def _runs_transposed(work: Workspace, host: Host, current: Invocation, routing: 
         return False
     if routing.has_input and not _is_fortran(host, current.source):
         return False
-    if routing.has_result and not (routing.fills_in_place and _is_fortran(host, current.target)):
+    if routing.has_result and not (
+        _can_fill(host, routing, current.target) and _is_fortran(host, current.target)
+    ):
         return False
     if routing.has_input and routing.has_result:
         distance = abs(data_of(current.target) - data_of(current.source))
@@ -155,9 +165,7 @@ def _lay_out(
     if routing.has_result:
         if target != host.none and not _can_take_result(work, routing, prepared, target):
             return False
-        if is_transposed or (
-            target != host.none and routing.fills_in_place and is_contiguous(target)
-        ):
+        if is_transposed or (_can_fill(host, routing, target) and is_contiguous(target)):
             current.received = target
         else:
             current.received = _new_result(work, host, prepared, routing.ndim)

@@ -22,6 +22,7 @@ from .objects import (
     field,
     get,
     get_by_number,
+    is_only_padded,
     ndim_of,
     shape_of,
 )
@@ -70,7 +71,9 @@ def _recall(kit: MessageKit, handle: int, array: int) -> bool:
     transfer = as_transfer(handle)
     transfer.layout = to_integer(field(found, 0))
     transfer.nbytes = to_integer(field(found, 1)) * load(shape_of(array), 0)
-    return transfer.kind != SEND or get_by_number(field(found, 2), transfer.peer) != 0
+    if transfer.kind == SEND:
+        return get_by_number(field(found, 2), transfer.peer) != 0
+    return to_integer(field(found, 3)) == 0 or is_only_padded(array)
 
 
 @compiled

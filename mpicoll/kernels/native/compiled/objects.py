@@ -17,6 +17,7 @@ from .python_api import (
     decref,
     from_integer,
     give,
+    owner_of,
     type_of,
 )
 
@@ -123,6 +124,13 @@ def dtype_of(array: int) -> int:
 def are_equal(first: int, second: int) -> bool:
     # The result is a C int.
     return first == second or _compare(first, second, _EQUAL) & 3 == 1
+
+
+@compiled
+def is_only_padded(records: int) -> bool:
+    """Whether the gaps between their fields hold nothing, as they may in a view of some fields."""
+    owner = owner_of(records)
+    return owner != 0 and are_equal(dtype_of(owner), dtype_of(records))
 
 
 @compiled

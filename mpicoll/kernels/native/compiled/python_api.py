@@ -7,7 +7,7 @@ from .machine import load, load_int32
 _BODY = object.__basicsize__
 _TYPE = _BODY // WORD - 1
 _DATA, _NDIM, _DIMENSIONS, _STRIDES, _BASE, _DTYPE, _FLAGS = range(_TYPE + 1, _TYPE + 8)
-_CONTIGUOUS, _FORTRAN, _WRITEABLE = 0x1, 0x2, 0x400
+_CONTIGUOUS, _FORTRAN, _OWNS_DATA, _WRITEABLE = 0x1, 0x2, 0x4, 0x400
 
 incref = external("Py_IncRef", 1)
 decref = external("Py_DecRef", 1)
@@ -55,6 +55,14 @@ def is_dense(array: int) -> bool:
 @compiled
 def is_writeable(array: int) -> bool:
     return load_int32(array + _FLAGS * WORD) & _WRITEABLE != 0
+
+
+@compiled
+def owner_of(array: int) -> int:
+    """The array of the same type that has allocated its memory, or 0."""
+    base = load(array, _BASE)
+    owner = base if base != 0 and type_of(base) == type_of(array) else array
+    return owner if load_int32(owner + _FLAGS * WORD) & _OWNS_DATA else 0
 
 
 @compiled
