@@ -33,9 +33,10 @@ class Fusion:
         """Takes what `unpacked` gives."""
         if keys is not None:
             order, meeting = _meeting_on(tuple(map(repr, keys)))
-            self._engine.run(meeting)
             xs, out = (tuple(v[i] for i in order) if type(v) is tuple else v for v in (xs, out))
-            found = dict(zip(order, self.allreduce(xs, op, out, None), strict=True))
+            with Steps(self._engine, NAME):
+                self._engine.run(meeting)
+                found = dict(zip(order, self.allreduce(xs, op, out, None), strict=True))
             return {key: found[i] for i, key in enumerate(keys)}
         if known := self.run_known(self._engine.run, xs, op, out):
             return known

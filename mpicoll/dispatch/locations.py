@@ -74,6 +74,8 @@ def _check_location(x: Any, index: Any, out: Any, rank: int) -> tuple[Operand, l
     indices = rank if index is None else on_host(arrays.adopt(index, "index"))
     if index is not None and (indices.dtype.kind not in "iu" or indices.shape not in ((), shape)):  # type: ignore[union-attr]
         raise TypeError(f"index must be an integer, or integers of the shape of x, {shape}")
+    if np.result_type(indices) == np.uint64 and np.any(indices > _NO_INDEX):
+        raise ValueError("index must fit in an int64")
     if out is None:
         return source, targets, indices
     if not isinstance(out, tuple | list) or len(out) != 2:

@@ -123,6 +123,8 @@ class Route:
             return method.prepare(self, *arguments)
         except Unsupported as reason:
             return str(reason)
+        except MemoryError:
+            return "there is no memory for a copy"
         except Exception:
             return INVALID
 

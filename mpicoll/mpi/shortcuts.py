@@ -62,7 +62,7 @@ def for_blocking(ring: Communicator, method: Method, poll: Poll) -> Runner:
     done = ALSO_ON_MPI if method.name == "Barrier" else None
     objects: dict[str, Any] = {"run": ring._run_for_mpi, "done": done}
     if runs_votes:
-        if (engine := ring._engine).channel.displaces:
+        if (engine := ring._engine).channel.displaces and not numbers["always_votes"]:
             objects["run_displaced"] = engine.channel.accelerate(miss, engine.cache, in_turn=False)
         objects |= {
             "vote": partial(poll.vote, ring, method),

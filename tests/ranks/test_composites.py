@@ -213,6 +213,8 @@ def test_minloc_of_numbers(comm):
     assert (type(best), best, where) == (np.float32, comm.size - 1, comm.size + 6)
     with pytest.raises(TypeError, match="index"):
         comm.minloc(np.ones(2), 0.5)
+    with pytest.raises(ValueError, match="int64"):
+        comm.minloc(np.ones(2), np.uint64(2**63 + 1))
 
 
 @pytest.mark.parametrize("axes", [(0, 1), (1, 0), (2, 1), (-1, -1), (1, 1)])

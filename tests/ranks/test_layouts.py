@@ -130,3 +130,5 @@ def test_padding_may_be_written_but_no_field_that_a_view_leaves_out(comm, count)
             for view in (lambda w: w[["mass", "id"]], lambda w: np.frombuffer(w.data, padded)):
                 assert call(view(whole := records(99, 0))).tolist() == wanted
                 assert set(whole["kept"]) == {104}
+            (whole := np.zeros(count, padded).view(full))["kept"] = 104
+            assert call(whole[["mass", "id"]]).tolist() == wanted and set(whole["kept"]) == {104}

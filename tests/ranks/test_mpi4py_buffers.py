@@ -2,9 +2,11 @@
 
 import array
 import random
+import resource
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import mpicoll.mpi
@@ -164,6 +166,23 @@ def test_blocks_with_gaps_and_wrong_counts_write_nothing(comms):
         with pytest.raises(mpicoll.MismatchError):
             comm.Alltoallv([x, ([2] * size, starts)], [y := np.zeros_like(x), (counts, starts)])
         assert not y.any()
+
+
+def test_a_rank_with_no_memory_to_join_its_blocks_takes_all_to_mpi(comms):
+    comm, size, length = comms[1].Dup(), comms[1].size, 40 << 20
+    x, limits = np.zeros(length, "u1"), resource.getrlimit(resource.RLIMIT_AS)
+    everyone = [[length] * size, [0] * size]  # One block for all is longer than its array.
+    for turn in range(3):
+        x[:], y = turn + 1, np.empty(length, "u1")
+        if turn == 2 and comm.rank == 0:
+            used = psutil.Process().memory_info().vms
+            resource.setrlimit(resource.RLIMIT_AS, (used + length * 3 // 2, limits[1]))
+        try:
+            comm.Scatterv([x, *everyone, "B"], y)
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert y.min() == y.max() == turn + 1
+    comm.Free()
 
 
 def test_pythons_own_buffers_work_and_can_be_resized_afterwards(comms):

@@ -294,7 +294,9 @@ def an_exception_in_mid_call_breaks_the_ring_on_all(comm):
 def an_exception_between_steps_breaks_the_ring_on_all(comm):
     def raise_after_first_step(frame, event, argument):
         caller = (frame.f_back if event == "return" else frame).f_code.co_name
-        is_between_steps = caller in ("locate", "locate_plain", "_run_singles", "reduce_pickled")
+        is_between_steps = caller.startswith(
+            ("locate", "_run_singles", "reduce_pickled", "allreduce")
+        )
         if is_between_steps and ring._ring.state[CALLS] > calls:
             raise TimeoutError("as a signal's handler would")
 
@@ -302,6 +304,7 @@ def an_exception_between_steps_breaks_the_ring_on_all(comm):
         lambda: ring.minloc(100 - comm.rank),
         lambda: ring.maxloc(SMALL.astype(">f8")),
         lambda: ring.allreduce_many([1, 2]),
+        lambda: ring.allreduce_many({"a": SMALL}),
         lambda: ring.allreduce_object([1]),
     ):
         with comm.dup() as ring:

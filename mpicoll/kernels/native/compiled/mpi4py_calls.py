@@ -173,6 +173,11 @@ def _run(reader: Reader, kept: int, run: int, call: int, sent: int, expected: in
 
 
 @compiled
+def _missed(reader: Reader) -> int:
+    return reader.miss if can_leave_to_python(reader.exception) else 0
+
+
+@compiled
 def _point_at_blocks(reader: Reader, kept: int, buffer: Spec, call: int, place: int) -> bool:
     if buffer.places:
         store(call, _SENT_AT if place == _X else _RECEIVED_AT, buffer.places)
@@ -192,15 +197,10 @@ def _run_displaced(reader: Reader, kept: int, call: int, x: Spec, out: Spec, sen
     displaced = new_words()
     copy(displaced, call, ARGUMENTS * WORD)
     if not _point_at_blocks(reader, kept, x, displaced, _X):
-        return 0
+        return _missed(reader)
     if not _point_at_blocks(reader, kept, out, displaced, _OUT):
-        return 0
+        return _missed(reader)
     return _run(reader, kept, reader.run_displaced, displaced, sent, out.counts)
-
-
-@compiled
-def _missed(reader: Reader) -> int:
-    return reader.miss if can_leave_to_python(reader.exception) else 0
 
 
 @compiled
@@ -230,19 +230,19 @@ def _call(reader: Reader, kept: int, arguments: int) -> int:
         store(call, _OP, _reduction(reader, operator, element))
         if load(call, _OP) == 0:
             return _abstain(reader, kept, subject)
-    if reader.always_votes and element:
-        reason = _vote(reader, kept, subject, element, x.length + out.length > 0)
-        if reason != reader.none:
-            return reason
     sent = x.counts if x.itemsize or not reader.splits else out.counts
     if x.places or out.places:
         answer = _run_displaced(reader, kept, call, x, out, sent)
         if answer != reader.miss:
             return answer
-        if not (
-            _join_blocks(reader, kept, x, call, _X) and _join_blocks(reader, kept, out, call, _OUT)
-        ):
-            return 0
+        if not _join_blocks(reader, kept, x, call, _X):
+            return _missed(reader)
+        if not _join_blocks(reader, kept, out, call, _OUT):
+            return _missed(reader)
+    if reader.always_votes and element:
+        reason = _vote(reader, kept, subject, element, x.length + out.length > 0)
+        if reason != reader.none:
+            return reason
     answer = _run(reader, kept, reader.run, call, sent, out.counts)
     if answer and out.places:
         copy_blocks(reader, out, load(call, _OUT), False)

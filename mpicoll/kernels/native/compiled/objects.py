@@ -130,7 +130,8 @@ def are_equal(first: int, second: int) -> bool:
 def is_only_padded(records: int) -> bool:
     """Whether the gaps between their fields hold nothing, as they may in a view of some fields."""
     owner = owner_of(records)
-    return owner != 0 and are_equal(dtype_of(owner), dtype_of(records))
+    # A slice has its owner's very dtype, and such a view always a new one.
+    return owner != 0 and dtype_of(owner) == dtype_of(records)
 
 
 @compiled
