@@ -199,6 +199,13 @@ ASYNCHRONOUS = [
         (M,),
     ),
     Pattern(
+        "a receive into a column of 64, a send and its wait",
+        "work = comm.recv(before, out=grid[:, 0], async_op=True)\n"
+        "comm.send(grid[:, 1], after); work.wait()",
+        "work = mpi.Irecv(column := empty(64, f4), before)\n"
+        "mpi.Send(grid[:, 1].copy(), after); work.Wait(); grid[:, 0] = column",
+    ),
+    Pattern(
         "a receive from any rank, its wait and its source",
         "work = comm.recv(ANY, out=out, async_op=True); comm.send(x, after)\n"
         "work.wait(); work.source",
@@ -372,6 +379,12 @@ ARGUMENTS = [
         "allreduce of a transposed 64 x 64",
         "comm.allreduce(grid.T)",
         "mpi.Allreduce(grid.T.copy(), empty((64, 64), f4))",
+    ),
+    Pattern(
+        "allreduce in Fortran's order",
+        "comm.allreduce(x.reshape(512, -1).T, out=out.reshape(512, -1).T)",
+        "mpi.Allreduce(x.reshape(512, -1).T, out.reshape(512, -1).T)",
+        (M,),
     ),
     Pattern(
         "allgather of 64 x 64 along axis 1",

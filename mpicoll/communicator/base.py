@@ -14,7 +14,7 @@ from ..dispatch import service
 from ..dispatch.arguments import Arguments
 from ..dispatch.engine import Engine
 from ..dispatch.fusion import Fusion
-from ..dispatch.objects import Objects
+from ..dispatch.objects import Objects, with_first_block
 from ..dispatch.stream import BegunWork, Stream
 from ..dispatch.work import FinishedWork, Work
 from ..kernels.channel import Early
@@ -43,6 +43,8 @@ class Base:
     def _objects(self) -> Objects:
         reject: Any = partial(self._stream.call, self._engine.reject)
         carry = self._engine.channel.carrier(self._run)
+        if len(set(self._ring.hosts)) > 1:
+            carry = with_first_block(self._ring, self._run, carry)
         return Objects(self._ring.rank, self._ring.size, carry, reject)
 
     def _beginner(self, finished: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -8,7 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..collectives import ALLGATHERV, ALLTOALLV, BROADCAST, GATHERV, SCATTERV, Collective
-from ..kernels.strings import Carrier
+from ..kernels.strings import BYTE, Carrier
+from ..transport.ring import Ring
+from .composites import stay_in_step
 
 _PROTOCOL = pickle.HIGHEST_PROTOCOL
 
@@ -17,6 +19,28 @@ ALLGATHER_OBJECT = ALLGATHERV.step_of("allgather_object", private=True)
 GATHER_OBJECT = GATHERV.step_of("gather_object", private=True)
 SCATTER_OBJECT = SCATTERV.step_of("scatter_object", private=True)
 ALLTOALL_OBJECT = ALLTOALLV.step_of("alltoall_object", private=True)
+_FIRST_BLOCK = BROADCAST.step_of(BROADCAST_OBJECT.name, private=True)
+_BLOCK_BYTES, _LENGTH_BYTES = 4096, 8
+
+
+def with_first_block(ring: Ring, run: Callable[..., Any], carry: Carrier) -> Carrier:
+    """Between hosts a step costs more than a block does, so a short broadcast takes only one."""
+
+    def carry_between_hosts(collective: Collective, data: bytes, root: Any, counts: Any) -> Any:
+        if collective is not BROADCAST_OBJECT:
+            return carry(collective, data, root, counts)
+        told = len(data).to_bytes(_LENGTH_BYTES) + data[: _BLOCK_BYTES - _LENGTH_BYTES]
+        x, shared_errors = np.frombuffer(told.ljust(_BLOCK_BYTES), BYTE), ring.shared_errors
+        try:
+            block = run(_FIRST_BLOCK, x, None, None, root).data
+            if (end := _LENGTH_BYTES + int.from_bytes(block[:_LENGTH_BYTES])) <= _BLOCK_BYTES:
+                return [block[_LENGTH_BYTES:end]] * ring.size
+            return carry(collective, data, root, counts)
+        except BaseException as error:
+            stay_in_step(ring, shared_errors, error)
+            raise
+
+    return carry_between_hosts
 
 
 class Objects:

@@ -29,6 +29,12 @@ def test_objects_across_chunks(small_chunk_comm):
     assert comm.scatter_object(things) == things[comm.rank]
 
 
+def test_a_broadcast_of_about_one_block(comm):
+    for length in range(4060, 4100):
+        text = f"{length:_>{length}}"
+        assert comm.broadcast_object(text if comm.rank == 0 else None) == text
+
+
 def test_none_is_an_object_too(comm):
     assert comm.broadcast_object(None if comm.rank == 0 else "ignored") is None
     assert comm.allgather_object(None) == [None] * comm.size
