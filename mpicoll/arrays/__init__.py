@@ -49,6 +49,7 @@ def _view_buffer(value: Any) -> np.ndarray:
 
 
 adapters: dict[type, Adapter] = {
+    # A buffer can be `out`, but need not be told that it has been written.
     **dict.fromkeys((bytes, bytearray, memoryview, array.array), Adapter(_view_buffer, None, id)),
     **dict.fromkeys((bool, int, float, complex), Adapter(np.asarray, form=PYTHON_SCALAR)),
     **{dtype.type: Adapter(np.asarray, form=NUMPY_SCALAR) for dtype in dtypes.REDUCIBLE},

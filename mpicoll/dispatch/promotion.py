@@ -1,7 +1,7 @@
 """A quick second try for a reduction or gather of an int on some ranks and a float on the others.
 
 A rank with nothing to add has `sum([])`, which is 0, so loops do this. Comparing requests would
-settle it too, but takes a hundred times as long as the call.
+settle it too, but takes over ten times as long.
 """
 
 from collections.abc import Callable
