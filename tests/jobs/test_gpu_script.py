@@ -30,7 +30,7 @@ def test_without_a_gpu_it_says_so(tmp_path):
     assert re.fullmatch("gpu.py cannot run: no cuda device: .*\n", job.stderr)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_layout_is_checked_with_each_library_and_timed(tmp_path):
     pytest.importorskip("torch")
     job = run_script(

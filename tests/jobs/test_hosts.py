@@ -114,7 +114,8 @@ def test_check_names_the_hosts(on_hosts):
 
 @pytest.mark.slow
 def test_conformance(on_hosts):
-    job = on_hosts([2, 1], "mpicoll", "conformance", "--backend=twolevel", "--require-native")
+    words = "conformance", "--backend=twolevel", "--require-native"
+    job = on_hosts([2, 1], "mpicoll", *words, timeout=600)
     assert job.returncode == 0, job.stdout + job.stderr
 
 
