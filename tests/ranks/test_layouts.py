@@ -112,6 +112,8 @@ def test_padding_may_be_written_but_no_field_that_a_view_leaves_out(comm, count)
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     padded = np.dtype([("mass", "f8"), ("id", "i4")], align=True)
     full = np.dtype([*padded.descr[:2], ("kept", "i4")])
+    # It equals `padded`, whose gaps NumPy's own copies overwrite from version 2.5.
+    some = full[["mass", "id"]]
 
     def records(rank, turn):
         whole = np.zeros(count, full)
@@ -127,7 +129,7 @@ def test_padding_may_be_written_but_no_field_that_a_view_leaves_out(comm, count)
         ]:
             wanted = records(source, turn)[["mass", "id"]].tolist()
             assert call(np.zeros(count + 1, padded)[1:]).tolist() == wanted
-            for view in (lambda w: w[["mass", "id"]], lambda w: np.frombuffer(w.data, padded)):
+            for view in (lambda w: w[["mass", "id"]], lambda w: np.frombuffer(w.data, some)):
                 assert call(view(whole := records(99, 0))).tolist() == wanted
                 assert set(whole["kept"]) == {104}
             (whole := np.zeros(count, padded).view(full))["kept"] = 104
