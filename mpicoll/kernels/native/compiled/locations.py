@@ -3,7 +3,7 @@
 from ..kernel_names import LOCATE_LANES
 from ..records import WORD
 from ..schedules import Invocation
-from .language import address_of, compiled, entry, external, on_stack, view_as, words_on_stack
+from .language import address_of, compiled, entry, on_stack, view_as, words_on_stack
 from .machine import load, store
 from .objects import (
     are_equal,
@@ -13,6 +13,7 @@ from .objects import (
     item_count,
     ndim_of,
     new_from_descr,
+    new_pair,
     pending_error,
     release,
     shape_of,
@@ -27,6 +28,7 @@ from .python_api import (
     to_integer,
     type_of,
 )
+from .strides import overlap
 from .vectors import apply
 from .waiting import KEEP_GIL_BYTES, as_frame, hold_gil, new_frame, release_gil
 
@@ -36,8 +38,6 @@ _ITEMSIZE, _KERNEL = range(2)
 """Those of each of the kinds."""
 _new_call, _as_call = on_stack(Invocation), view_as(Invocation)
 _new_lanes = words_on_stack(LOCATE_LANES)
-_new_tuple = external("PyTuple_New", 1)
-_set_field = external("PyTuple_SetItem", 3)
 
 
 @compiled
@@ -52,11 +52,6 @@ def _is_like(self: int, array: int, x: int, dtype: int) -> bool:
 
 
 @compiled
-def _overlap(first: int, first_bytes: int, second: int, second_bytes: int) -> bool:
-    return -second_bytes < data_of(second) - data_of(first) < first_bytes
-
-
-@compiled
 def _can_take(self: int, out: int, x: int, index: int, count: int, nbytes: int) -> bool:
     """`index` is 0 unless it is an array."""
     if type_of(out) != field(self, _TUPLE) or item_count(out) != 2:
@@ -66,11 +61,11 @@ def _can_take(self: int, out: int, x: int, index: int, count: int, nbytes: int) 
         dtype = field(self, _INDEX) if i else dtype_of(x)
         if not (_is_like(self, place, x, dtype) and can_take_result(place)):
             return False
-        if _overlap(place, size, x, nbytes) or (
-            index and _overlap(place, size, index, count * WORD)
-        ):
+        if overlap(data_of(place), size, data_of(x), nbytes):
             return False
-    return not _overlap(field(out, 0), nbytes, field(out, 1), count * WORD)
+        if index and overlap(data_of(place), size, data_of(index), count * WORD):
+            return False
+    return not overlap(data_of(field(out, 0)), nbytes, data_of(field(out, 1)), count * WORD)
 
 
 @compiled
@@ -119,16 +114,12 @@ def locate_extremes(self: int, arguments: int, count: int) -> int:
         release(where)
         return give(miss)
     best = _step(arguments, 0, x, none if out == none else field(out, 0), load(arguments, 2))
-    done = pair = 0
+    done = 0
     if best != 0:
         places = data_of(indices) if indices else 0
         _mark(kind, data_of(x), data_of(best), places, number, data_of(where), length)
         done = _step(arguments, 1, where, where, field(self, _MIN))
-    if done != 0:
-        pair = _new_tuple(2)
-    if pair != 0:
-        _set_field(pair, 0, give(best))
-        _set_field(pair, 1, give(where))
+    pair = new_pair(give(best), give(where)) if done else 0
     release(done)
     release(best)
     release(where)

@@ -38,6 +38,7 @@ from .python_api import (
     to_integer,
     type_of,
 )
+from .strides import overlap
 
 X, DEST, SOURCE, TAG, OUT, LIKE, ASYNC = range(7)
 NO_PEER, UNFIT = -1, -2
@@ -170,7 +171,7 @@ def _prepare_out(kit: MessageKit, handle: int, out: int, sent: int) -> bool:
     receive.address, receive.placed = data_of(array), is_contiguous(array)
     if sent != 0:
         send = as_transfer(sent)
-        if -receive.nbytes < receive.address - send.address < send.nbytes:
+        if overlap(send.address, send.nbytes, receive.address, receive.nbytes):
             receive.placed = 0
     # What has been described comes as bytes, which only Python can copy to `out`.
     return receive.placed != 0 or code_of(receive.layout) >= FIRST_CODE

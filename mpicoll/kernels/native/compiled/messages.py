@@ -37,7 +37,7 @@ from .message_engine import (
     code_of,
     engine,
 )
-from .objects import assign, field
+from .objects import assign, field, new_pair
 from .pipes import as_transfer
 from .python_api import (
     as_host,
@@ -64,8 +64,6 @@ _survey, _clear = engine.survey, engine.clear
 _as_box = view_as(NativeBox)
 _set_attribute = external("PyObject_SetAttr", 3)
 _is_true = external("PyObject_IsTrue", 1)
-_new_tuple = external("PyTuple_New", 1)
-_set_field = external("PyTuple_SetItem", 3)
 _call_with_tuple = external("PyObject_Call", 3)
 
 
@@ -290,25 +288,12 @@ def is_plainly_done(self: int, arguments: int, count: int) -> int:
 
 
 @compiled
-def _pair(first: int, second: int) -> int:
-    """A tuple that takes over two new references, or 0 if either is."""
-    pair = _new_tuple(2) if first != 0 and second != 0 else 0
-    if pair == 0:
-        decref(first)
-        decref(second)
-    else:
-        _set_field(pair, 0, first)
-        _set_field(pair, 1, second)
-    return pair
-
-
-@compiled
 def _status(box: NativeBox, handle: int) -> int:
     kit, probe = as_kit(box.kit), as_transfer(handle)
     if code_of(probe.layout) < FIRST_CODE and probe.layout != PICKLE:
         return _resume(box, handle)
-    origin = _pair(from_integer(probe.peer), from_integer(probe.tag))
-    arguments = _pair(give(kit.status_type), origin)
+    origin = new_pair(from_integer(probe.peer), from_integer(probe.tag))
+    arguments = new_pair(give(kit.status_type), origin)
     status = _call_with_tuple(kit.new_tuple, arguments, 0) if arguments != 0 else 0
     decref(arguments)
     if status != 0 and _set_attribute(status, kit.transfer_name, handle) & 1:

@@ -18,6 +18,7 @@ from .objects import (
     vectorcall,
 )
 from .python_api import data_of, decref, from_integer, give, to_integer, type_of
+from .strides import overlap
 
 _COLLECTIVE, _X, _OUT, _OP, _ROOT, _AXIS, _CONCAT_AXIS, _, _COUNTS = range(9)
 _EXPECTED, _SENT_AT, _RECEIVED_AT = range(ARGUMENTS - 3, ARGUMENTS)
@@ -192,7 +193,7 @@ def _run_displaced(reader: Reader, kept: int, call: int, x: Spec, out: Spec, sen
         return reader.miss
     if out.length * out.itemsize > out.room:
         return reader.miss
-    if x.room and out.room and -out.room < data_of(out.array) - data_of(x.array) < x.room:
+    if x.room and out.room and overlap(data_of(x.array), x.room, data_of(out.array), out.room):
         return reader.miss
     displaced = new_words()
     copy(displaced, call, ARGUMENTS * WORD)

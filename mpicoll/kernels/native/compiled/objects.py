@@ -37,6 +37,8 @@ size_of = external("PySequence_Size", 1)
 item_of = external("PySequence_GetItem", 2)
 new_list = external("PyList_New", 1)
 error_matches = external("PyErr_ExceptionMatches", 1)
+_new_tuple = external("PyTuple_New", 1)
+_set_field = external("PyTuple_SetItem", 3)
 _compare = external("PyObject_RichCompareBool", 3)
 _EQUAL = 2
 _ITEM_COUNT, _TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
@@ -82,6 +84,19 @@ def field(values: int, index: int) -> int:
 @compiled
 def item_count(values: int) -> int:
     return load(count_at(values), 0)
+
+
+@compiled
+def new_pair(first: int, second: int) -> int:
+    """A tuple that takes over two new references, or 0 if either is."""
+    pair = _new_tuple(2) if first != 0 and second != 0 else 0
+    if pair == 0:
+        decref(first)
+        decref(second)
+    else:
+        _set_field(pair, 0, first)
+        _set_field(pair, 1, second)
+    return pair
 
 
 @compiled

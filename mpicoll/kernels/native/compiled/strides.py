@@ -1,4 +1,4 @@
-"""Filling a strided array where the GIL must be kept, which NumPy's own copy would release."""
+"""Where an array's bytes lie: whether they meet others, and filling them with the GIL held."""
 
 from ..records import WORD
 from .language import compiled
@@ -8,12 +8,18 @@ from .python_api import data_of
 
 
 @compiled
+def overlap(first: int, first_bytes: int, second: int, second_bytes: int) -> bool:
+    """Whether the stretches of memory at two addresses meet."""
+    return -second_bytes < second - first < first_bytes
+
+
+@compiled
 def may_overlap(array: int, itemsize: int, address: int, nbytes: int) -> bool:
     low = high = data_of(array)
     for axis in range(ndim_of(array)):
         reach = (load(shape_of(array), axis) - 1) * load(strides_of(array), axis)
         low, high = low + min(reach, 0), high + max(reach, 0)
-    return low < address + nbytes and address < high + itemsize
+    return overlap(address, nbytes, low, high + itemsize - low)
 
 
 @compiled
@@ -33,7 +39,10 @@ def _fill_row(target: int, step: int, source: int, count: int, itemsize: int) ->
 
 @compiled
 def fill(array: int, itemsize: int, source: int, nbytes: int) -> None:
-    """From all of its elements in C's order. It has an axis, and is not empty."""
+    """From all of its elements in C's order. It has an axis, and is not empty.
+
+    NumPy's own copy would release the GIL.
+    """
     shape, strides, last = shape_of(array), strides_of(array), ndim_of(array) - 1
     row_bytes = load(shape, last) * itemsize
     for row in range(nbytes // row_bytes):
