@@ -135,34 +135,37 @@ def _meet(store: Any, rank: int, size: int, timeout: float | None) -> list[socke
     # Each torchrun is a host of its own: it may be in a container.
     host = (name, os.getenv("GROUP_RANK", ""))
     patience = Patience(f"init: rank {rank} on {name}", "to reach rank 0's host", timeout)
+
+    def connect(first: str, port: int, secret: str) -> list[socket.socket]:
+        places = ["localhost" if first == name else None, _host_of(store), first]
+        greetings = [[secret, role, rank, size, host] for role in ("lifeline", "mpi")]
+        return _connect([(each, port) for each in places if each], greetings)
+
     if rank == 0:
-        store.set(_KEY, json.dumps([name, *_start_manager(size)]))
-    try:
-        while True:
-            first, port, secret = json.loads(store.get(_KEY))
-            places = ["localhost" if first == name else None, _host_of(store), first]
-            greetings = [[secret, role, rank, size, host] for role in ("lifeline", "mpi")]
-            if connections := _connect([(each, port) for each in places if each], greetings):
-                break
-            if rank == 0:
-                raise PeerError("init: a rank died, or rank 0 cannot connect to its own host")
+        # It connects first, so that it hears why if the others' start fails.
+        if not (connections := connect(*(manager := (name, *_start_manager(size))))):
+            raise PeerError("init: rank 0 cannot connect to its own host")
+    else:
+        while not (connections := connect(*json.loads(store.get(_KEY)))):
             patience.check()  # The key may be left from before a restart.
             time.sleep(0.2)
-        lifeline, link = connections
-        try:
-            while (failure := _next_line(lifeline, 1.0)) is None:
-                patience.check()
-            if failure:
-                raise PeerError(f"init: {failure}")
-        except BaseException:
-            lifeline.close()
-            link.close()
-            raise
-        return [link, lifeline]
+    lifeline, link = connections
+    try:
+        if rank == 0:
+            store.set(_KEY, json.dumps(manager))
+        while (failure := _next_line(lifeline, 1.0)) is None:
+            patience.check()
+        if failure:
+            raise PeerError(f"init: {failure}")
+    except BaseException:
+        lifeline.close()
+        link.close()
+        raise
     finally:
         if rank == 0:
             with suppress(RuntimeError):
                 store.delete_key(_KEY)
+    return [link, lifeline]
 
 
 def _start_manager(size: int) -> tuple[int, str]:

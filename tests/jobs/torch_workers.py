@@ -19,6 +19,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import mpicoll.torch
+from mpicoll.runtime import torch_launchers
 
 FOLDER = Path(sys.argv[2])
 FOR_EVER = 1000
@@ -150,6 +151,9 @@ def mpi4py_first(rank, size, port):
 
 
 def same_rank(rank, size, port):
+    if rank == 0:  # The others must not be over and done with before it is there.
+        connect = torch_launchers._connect
+        torch_launchers._connect = lambda *given: time.sleep(1) or connect(*given)
     url = f"file://{FOLDER}/{port}"
     dist.init_process_group("mpicoll", url, rank=min(rank, 1), world_size=size)
 
