@@ -37,7 +37,7 @@ class ProcessManager:
         self._name = f"kvs_{os.urandom(8).hex()}"
         self._values: dict[str, str] = {}
         self._hosts: dict[int, tuple[str, str]] = {}
-        self._lifelines: dict[int, asyncio.StreamWriter] = {}
+        self._lifelines: set[asyncio.StreamWriter] = set()
         self._finalized: set[int] = set()
         self._barrier = asyncio.Barrier(size)
         self._connections = 0
@@ -71,7 +71,7 @@ class ProcessManager:
             self._enrol(rank, size, tuple(host), writer)
             with suppress(OSError):
                 await reader.read()
-            self._dismiss(rank)
+            self._dismiss(rank, writer)
 
     def _enrol(
         self, rank: int, size: int, host: tuple[str, str], lifeline: asyncio.StreamWriter
@@ -80,18 +80,19 @@ class ProcessManager:
             self._fail(f"rank 0 has world_size={self._size}, but rank {rank} has {size}")
         elif rank in self._hosts or not 0 <= rank < size:
             self._fail(f"a process too many has rank={rank}, with world_size={size}")
+        self._lifelines.add(lifeline)  # One that is refused has still to connect for MPI.
         if self._failure:
             return lifeline.write(f"{self._failure}\n".encode())
-        self._lifelines[rank], self._hosts[rank] = lifeline, host
-        if len(self._lifelines) == size:
+        self._hosts[rank] = host
+        if len(self._hosts) == size:
             self._values["PMI_process_mapping"] = _mapping([self._hosts[r] for r in range(size)])
             self._tell_all("")
 
-    def _dismiss(self, rank: int) -> None:
+    def _dismiss(self, rank: int, lifeline: asyncio.StreamWriter) -> None:
         if rank not in self._finalized and not self._failure:
             self._server.close()  # Restarted ranks must not find it.
             self._fail(f"{self._who(rank)} died")
-        self._lifelines.pop(rank, None)
+        self._lifelines.remove(lifeline)
         if not self._lifelines:
             self._over.set()
 
@@ -129,7 +130,7 @@ class ProcessManager:
             asyncio.get_running_loop().call_later(_LAST_WORDS_TIME, self._over.set)
 
     def _tell_all(self, line: str) -> None:
-        for lifeline in self._lifelines.values():
+        for lifeline in self._lifelines:
             if not lifeline.is_closing():
                 lifeline.write(f"{line}\n".encode())
 

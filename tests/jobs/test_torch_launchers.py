@@ -57,11 +57,14 @@ def test_failures_end_the_job_and_name_their_cause(tmp_path):
         "uninformed": "spawn does not tell a process about the others",
         "uninformed_init": "spawn does not tell a process about the others",
         "mpi4py_first": "Import mpi4py.MPI only after init_process_group",
-        "same_rank": "a process too many has rank=1",
     }
-    found, stderr = outcomes(sys.executable, WORKERS, "fork", tmp_path, *causes, "killed")
+    found, stderr = outcomes(
+        sys.executable, WORKERS, "fork", tmp_path, *causes, "killed", "same_rank"
+    )
     for case, cause in causes.items():
         assert cause in found[case]["error"]
+    too_many = "init: a process too many has rank=1, with world_size=3"
+    assert found["same_rank"] == dict.fromkeys("012", too_many)
     assert found["killed"] == {"statuses": [1, -signal.SIGKILL, 1]}
     assert re.search(r"rank 0 on \S+ exits, because rank 1 on \S+ died", stderr)
     assert "buffered 0" in found

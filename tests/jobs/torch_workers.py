@@ -155,7 +155,10 @@ def same_rank(rank, size, port):
         connect = torch_launchers._connect
         torch_launchers._connect = lambda *given: time.sleep(1) or connect(*given)
     url = f"file://{FOLDER}/{port}"
-    dist.init_process_group("mpicoll", url, rank=min(rank, 1), world_size=size)
+    try:
+        dist.init_process_group("mpicoll", url, rank=min(rank, 1), world_size=size)
+    except mpicoll.PeerError as error:
+        report(case="same_rank", **{str(rank): str(error)})
 
 
 def launch(method, case):
