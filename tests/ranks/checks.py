@@ -1,5 +1,7 @@
 """Holding a ring to the serial oracle, bit for bit."""
 
+import time
+
 import numpy as np
 
 from mpicoll.collectives import COLLECTIVES
@@ -24,6 +26,16 @@ def check(comm, call, **how):
     for round, (result, faults) in enumerate(perform(setting, comm)):
         faults.append(difference(result, setting.serial_result(comm.rank, round)))
         assert not any(faults), f"{case.id}, round {round}: {[str(f) for f in faults if f]}"
+
+
+def eventually(condition, seconds=60):
+    """Whether `condition()` comes true, for what another thread or rank does in its own time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.0005)
+    return True
 
 
 def assert_same(found, expected, note=""):

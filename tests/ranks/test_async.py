@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import threading
 import time
 import weakref
@@ -12,7 +13,8 @@ import pytest
 import mpicoll
 from mpicoll.conformance.cases import CALLS
 from mpicoll.conformance.inputs import values
-from tests.ranks.checks import REPEATS, assert_same, check, everyone, expected
+from mpicoll.transport.ring import serve
+from tests.ranks.checks import REPEATS, assert_same, check, eventually, everyone, expected
 
 several = pytest.mark.mpi(min_size=2)
 each_size = pytest.mark.parametrize("length", [0, 3, 5_000, 600_000])
@@ -149,8 +151,12 @@ def test_arrays_live_until_the_call_ends_even_if_all_is_dropped(comm, ring):
     assert ring.rank == 0 or np.array_equal(out, message(length, 0))
     del out
     ring.close()
-    gc.collect()
-    assert [each() for each in arrays] == [None] * 3
+
+    def are_gone():
+        gc.collect()
+        return all(each() is None for each in arrays)
+
+    assert eventually(are_gone)  # The progress thread may be in the middle of a look at the send.
 
 
 def failing_call(ring):
@@ -261,10 +267,7 @@ def test_a_callback_may_wait_for_other_messages(ring):
     for tag in range(2):
         ring.send(10 * ring.rank + tag, after, tag=tag)
     assert ends_by_itself(first)
-    deadline = time.monotonic() + PATIENCE
-    while not found and time.monotonic() < deadline:
-        time.sleep(0.001)
-    assert found == [10 * before + 1]
+    assert eventually(lambda: found) and found == [10 * before + 1]
 
 
 def test_enqueued_functions_run_in_order_and_may_make_calls(ring):
@@ -287,11 +290,30 @@ def test_close_finishes_queued_calls(ring):
 
 
 @several
-def test_close_gives_up_a_receive_that_nobody_answers(ring):
+def test_close_gives_up_a_receive_that_nobody_answers(ring, monkeypatch):
+    # Or a quick peer's farewell would fail the receive before this rank has begun to close.
+    monkeypatch.setattr("mpicoll.transport.message_wait._LAST_WORDS", math.inf)
+    monkeypatch.setattr("mpicoll.dispatch.service._GRACE", 0.05)
     receive = ring.recv(neighbours(ring)[1], async_op=True)
     ring.close()
-    with pytest.raises(mpicoll.MpicollError, match=r"closed before the message|left the ring"):
+    with pytest.raises(mpicoll.MpicollError, match="closed before the message"):
         receive.wait()
+
+
+@several
+def test_close_gives_up_a_receive_whose_sender_leaves(ring, monkeypatch):
+    def rank_0_is_closing():
+        serve("a test")
+        return 0 in ring._ring.left
+
+    monkeypatch.setattr("mpicoll.dispatch.service._GRACE", PATIENCE)
+    if ring.rank == 0:
+        receive = ring.recv(1, async_op=True)
+        ring.close()
+        with pytest.raises(mpicoll.PeerError, match="left the ring"):
+            receive.wait()
+    elif ring.rank == 1:
+        assert eventually(rank_0_is_closing)
 
 
 def test_a_stream_costs_nothing_until_it_is_used_and_while_it_is_idle(comm):

@@ -16,7 +16,7 @@ from mpi4py import MPI
 import mpicoll
 from mpicoll import ANY
 from mpicoll.conformance.inputs import values
-from tests.ranks.checks import assert_same
+from tests.ranks.checks import assert_same, eventually
 
 several = pytest.mark.mpi(min_size=2)
 three = pytest.mark.mpi(min_size=3)
@@ -27,6 +27,7 @@ MIB = 1 << 20
 @pytest.fixture
 def ring(comm):
     with comm.dup(timeout=PATIENCE) as own:
+        meet_outside_mpicoll()  # A rank that is still in `dup` takes in all messages.
         yield own
 
 
@@ -39,10 +40,7 @@ def message(length, rank, seed=0):
 
 
 def meet_outside_mpicoll():
-    request, deadline = MPI.COMM_WORLD.Ibarrier(), time.monotonic() + PATIENCE
-    while not request.Test():
-        assert time.monotonic() < deadline
-        time.sleep(0.0005)
+    assert eventually(MPI.COMM_WORLD.Ibarrier().Test)
 
 
 def held(ring):
@@ -58,6 +56,7 @@ def test_a_cancelled_receive_leaves_its_message(ring, length):
         first, second = (ring.recv(source, tag=tag, out=o, async_op=True) for o in (out, None))
         first.add_done_callback(called.append)
         assert first.cancel() and first.cancel() and first.done()
+        assert eventually(called.copy)  # The progress thread may be the one to call back.
         assert called == [first] and first.source is first.tag is None
         ring.barrier()
         ring.send(message(length, ring.rank), after, tag=4)
@@ -73,15 +72,17 @@ def test_a_cancelled_receive_leaves_its_message(ring, length):
 def test_a_short_asynchronous_send_is_not_held_up_by_a_message_that_has_come(
     world, one_host, monkeypatch
 ):
-    # Or the progress thread may be at the pipe, taking in the peer's long message.
-    monkeypatch.setattr("mpicoll.transport.waiting.Backoff.main_sleeps", True)
     with world.dup(backend="shm") as ring:
         after, before = neighbours(ring)
         ring.send(message(3, ring.rank), before, tag=1)
         meet_outside_mpicoll()
+        # Or the progress thread may be at the pipe, taking in the peer's long message.
+        # Set only now, as any wait that sleeps clears it.
+        monkeypatch.setattr("mpicoll.transport.waiting.Backoff.main_sleeps", True)
         waiting = ring.recv(after, tag=2, async_op=True)
         work = ring.send(message(20_000, ring.rank), after, async_op=True)
         assert work._transfer.finished and waiting.cancel()
+        meet_outside_mpicoll()  # A peer's close would fail the receive before it is cancelled.
         assert_same(ring.recv(before), message(20_000, before))
         assert_same(ring.recv(after, tag=1), message(3, after))
 
@@ -338,6 +339,9 @@ def test_a_deadlock_through_a_send_that_is_past_the_limit_is_found(comm, monkeyp
     monkeypatch.setattr("mpicoll.transport.message_wait._DOUBLING_TIME", math.inf)
     length = MIB + 1
     with comm.dup(timeout=None) as ring:
+        if ring.rank == 2:
+            ring._ring.mailbox.core.box.limit = MIB
+        meet_outside_mpicoll()
         if ring.rank == 0:
             ring.send(np.full(length, 6), 2)
             assert ring.recv(1)[-1] == 7
@@ -345,7 +349,6 @@ def test_a_deadlock_through_a_send_that_is_past_the_limit_is_found(comm, monkeyp
             ring.send(np.full(length, 7), 0)
             ring.send(1, 2, tag=5)
         elif ring.rank == 2:
-            ring._ring.mailbox.core.box.limit = MIB
             assert ring.recv(ANY, tag=5) == 1 and ring.recv(0)[-1] == 6
         meet_outside_mpicoll()
 
@@ -355,6 +358,7 @@ def test_a_deadlock_through_a_send_that_is_past_the_limit_is_found(comm, monkeyp
 def test_a_sender_is_let_through_where_that_would_deadlock(comm, middle):
     length = MIB + 1
     with comm.dup(timeout=4 if middle == "mpi4py" else PATIENCE) as ring:
+        meet_outside_mpicoll()
         if ring.rank == 0:
             assert ring.recv(2) == 2
             assert ring.recv(1)[-1] == 7
@@ -376,14 +380,14 @@ def test_large_sends_may_go_round_the_ring_before_any_receive(ring):
 
 def test_a_signal_handler_may_send_on_a_ring_of_its_own(comm, ring):
     after, before = neighbours(ring)
-    sent, is_busy = [], []
+    sent, turn = [], threading.Lock()
 
     def beat(*_):
-        if not is_busy and len(sent) < 150:
-            is_busy.append(True)
-            ring.send(np.array([len(sent), ring.rank]), after)
-            sent.append(True)
-            is_busy.clear()
+        if turn.acquire(blocking=False):  # The next signal may come at any line of this one.
+            if len(sent) < 150:
+                ring.send(np.array([len(sent), ring.rank]), after)
+                sent.append(True)
+            turn.release()
 
     previous = signal.signal(signal.SIGALRM, beat)
     try:
