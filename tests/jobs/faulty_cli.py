@@ -6,6 +6,7 @@ import time
 
 from mpicoll import Communicator, runtime
 from mpicoll.cli import main
+from tests.jobs.faults.ordering import only_silent
 
 fault = sys.argv.pop(1)
 is_rank_1 = os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1"
@@ -31,6 +32,7 @@ def is_last_rank():
 if fault == "wrong":
     spoil("alltoall", lambda out: out[-1:].fill(-7))
 elif fault == "stalled":
+    only_silent(2).start()
     spoil("alltoall", lambda out: time.sleep(600))
 elif fault == "slow":
     spoil("allreduce", lambda out: time.sleep(0.1 if out.nbytes == 1 << 20 else 0))

@@ -43,7 +43,8 @@ def attempt():
     try:
         print("got", comm.allreduce_many(xs))
     except (TimeoutError, mpicoll.MpicollError) as error:
-        print(f"{comm.rank}:{type(error).__name__}", "two threads" in str(error), flush=True)
+        # In one piece, or the other rank's line could come between the words.
+        os.write(1, f"{comm.rank}:{type(error).__name__} {'two threads' in str(error)}\\n".encode())
 
 def meet_then_intrude(*arguments):
     comm._run = run

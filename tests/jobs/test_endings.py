@@ -93,14 +93,17 @@ assert np.array_equal(comm.allreduce(view, out=view), 2 * (values[5:] - comm.ran
 """
 
 BUFFERED = """
-import ctypes, time, mpicoll
+import ctypes, os, sys, time, mpicoll
 comm = mpicoll.init()
 comm.barrier()
 if comm.rank == 1:
-    time.sleep(0.5)
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.01)
+    time.sleep(1)  # For rank 0 to begin its wait.
     raise LookupError
 print("from Python", end="")
 ctypes.CDLL(None).printf(b"from C")
+os.mkdir(sys.argv[1])
 {wait}
 """
 
@@ -201,8 +204,9 @@ def test_a_forked_child_has_its_own_copy_of_a_shared_array():
         pytest.param("comm.barrier(async_op=True).wait()", marks=slow),
     ],
 )
-def test_a_waiting_ranks_output_survives(wait):
-    job = run_ranks(2, "-c", BUFFERED.format(wait=wait), env={"PYTHONUNBUFFERED": None})
+def test_a_waiting_ranks_output_survives(wait, tmp_path):
+    script, printed = BUFFERED.format(wait=wait), tmp_path / "printed"
+    job = run_ranks(2, "-c", script, printed, env={"PYTHONUNBUFFERED": None})
     assert job.returncode != 0 and "from Python" in job.stdout and "from C" in job.stdout
 
 

@@ -135,8 +135,9 @@ def test_a_rank_is_killed(backend, launcher):
 
 
 @pytest.mark.parametrize("meanwhile", ["recv", "another ring", *rarely("async")])
-def test_an_error_of_mpi_names_the_dying_rank_and_spares_other_rings(meanwhile):
-    job = end(3, "dies_with_a_message_under_way", meanwhile, backend="reference", within=5)
+def test_an_error_of_mpi_names_the_dying_rank_and_spares_other_rings(meanwhile, tmp_path):
+    program = "dies_with_a_message_under_way", meanwhile, tmp_path
+    job = end(3, *program, backend="reference", within=5)
     assert len(re.findall(r"caught PeerError: .*rank 1 on \S+ died", job.stdout)) == 2, job.output
     assert job.stdout.count("the survivors are 2") == 2, job.output
 
@@ -144,7 +145,9 @@ def test_an_error_of_mpi_names_the_dying_rank_and_spares_other_rings(meanwhile):
 @on_both
 def test_a_rank_is_stopped(backend):
     job = end(4, "is_signalled", "SIGSTOP", backend=backend, within=10)
-    named = re.findall(r"[013] caught CollectiveTimeoutError: .*waiting for rank 2 on", job.stdout)
+    # Rank 2 may hold up some ranks in one call and the rest in the next, which then name both.
+    blame = r"waiting for (?:.*\(in .* and )?rank 2 on \S+ \(busy"
+    named = re.findall(rf"[013] caught CollectiveTimeoutError: .*{blame}", job.stdout)
     assert len(named) == 3, job.output
 
 

@@ -1,6 +1,7 @@
 """The harness must report what goes wrong on any one rank, and never hang or skip quietly."""
 
 import os
+import subprocess
 import sys
 from xml.etree import ElementTree
 
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 from tests.harness.jobs import ROOT, run
+from tests.jobs.faults.ordering import until
 
 SUITE = """
 import os, time
@@ -25,6 +27,7 @@ def test_fails_on_one_rank(mpi):
     mpi.Barrier()
 
 def test_hangs(mpi):
+    mpi.Barrier()  # So that rank 1's time is up before that of the others' next test.
     if mpi.rank == 1:
         time.sleep(600)
 
@@ -34,7 +37,8 @@ def test_passes_afterwards(mpi):
 def test_skips():
     pytest.skip("a stated reason")
 
-def test_lacks_a_module():
+def test_lacks_a_module(mpi):
+    mpi.Barrier()  # The failure ends the job, so all must have recorded the tests before.
     pytest.importorskip("no_such_module")
 
 @pytest.mark.slow
@@ -103,12 +107,22 @@ def test_under_a_plain_mpiexec_one_report_names_the_rank(run_ranks, project):
     assert job.stdout.count("test session starts") == 1
 
 
-def test_a_job_past_its_time_is_killed_with_its_ranks(run_ranks, tmp_path):
+def test_a_job_past_its_time_is_killed_with_its_ranks(run_ranks, tmp_path, monkeypatch):
+    def once_the_ranks_run(job, input=None, timeout=None, real=subprocess.Popen.communicate):
+        if script in job.args:
+            until(lambda: len(os.listdir(tmp_path)) == 2)
+        return real(job, input, timeout)
+
+    def is_gone(pid):
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    monkeypatch.setattr(subprocess.Popen, "communicate", once_the_ranks_run)
     script = "import os, time; open(str(os.getpid()), 'w'); time.sleep(600)"
     with pytest.raises(pytest.fail.Exception, match=r"(?s)cut off after 2 s.*python\S* was"):
         run_ranks(2, "-c", script, timeout=2, cwd=tmp_path)
     ranks = {int(path.name) for path in tmp_path.iterdir()}
     assert len(ranks) == 2
-    survivors = [process for process in psutil.process_iter() if process.pid in ranks]
-    psutil.wait_procs(survivors, timeout=0.5)
-    assert all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in survivors)
+    until(lambda: all(map(is_gone, ranks)))

@@ -1,5 +1,6 @@
 """Rings that span MPICH's loopback hosts, and the benchmark that makes hosts of its own."""
 
+import re
 import shutil
 import sys
 
@@ -84,12 +85,18 @@ def test_errors_name_the_rank_on_the_other_host(on_hosts):
 
 @pytest.mark.parametrize(
     ("name", "said"),
-    [("stopped", "waiting for rank 2 on"), ("interrupted", "KeyboardInterrupt"), ("killed", "")],
+    [
+        # A rank that it holds up in the call before may be named first.
+        ("stopped", r"waiting for (.*\(in .* and )?rank 2 on \S+ \(busy"),
+        ("interrupted", "KeyboardInterrupt"),
+        ("killed", ""),
+    ],
+    ids=["stopped", "interrupted", "killed"],
 )
 def test_a_rank_lost_in_mid_call_ends_the_job(on_hosts, name, said):
     job = on_hosts([2, 2], "situations", name, timeout=60)
     assert job.returncode != 0
-    assert said in job.stderr and "AssertionError" not in job.stderr
+    assert re.search(said, job.stderr) and "AssertionError" not in job.stderr
 
 
 def test_a_death_that_the_launcher_misses_reaches_the_other_host(run_ranks):
@@ -154,18 +161,41 @@ def test_interface_counters_stay_near_the_bound(may_make_namespaces):
     assert "| mpicoll |" in job.stdout
 
 
+THROTTLED = """
+from pathlib import PosixPath
+from benchmarks.namespaces import Cluster
+from mpicoll.cli import main
+from mpicoll.commands.check import speeds
+
+def throttle_and_measure(comm, nbytes, measure=speeds.measure_all):
+    if comm.rank == 1:
+        {cluster!r}.limit({slow!r}, "30mbit")
+    comm.barrier()
+    return measure(comm, nbytes)
+
+speeds.measure_all = throttle_and_measure
+main()
+"""
+
+
 @pytest.mark.slow
 def test_check_names_the_host_whose_interface_is_throttled(may_make_namespaces):
+    # Hosts that share a core reach only 600 Mbit/s. At a rate far below that, checking the values
+    # would take minutes, so the limit begins after them.
     with namespaces.cluster(3) as cluster:
-        cluster.limit(slow := cluster.names[1], "200mbit")
-        job = run_on(cluster, 1, "-m", "mpicoll", "check", "--size=1M", "--max-slowdown=3")
+        script = THROTTLED.format(cluster=cluster, slow=(slow := cluster.names[1]))
+        job = run_on(cluster, 1, "-c", script, "check", "--size=1M", "--max-slowdown=3")
     assert job.returncode == 4, job.stdout + job.stderr
     assert f"FAILED: every link of {slow} is slow" in job.stdout
 
 
 @pytest.mark.slow
-def test_a_host_that_loses_its_link_is_named(may_make_namespaces):
+def test_a_host_that_loses_its_link_is_named(may_make_namespaces, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEETING_FOLDER", str(tmp_path))
     with namespaces.cluster(2) as cluster:
         job = run_on(cluster, 2, "-m", "tests.jobs.hosts.situations", "unplugged")
     assert job.returncode != 0
-    assert f"waiting for ranks 2-3 on {cluster.names[1]}" in job.stderr
+    named = re.findall(
+        f"rank [01] caught .*waiting for ranks 2-3 on {cluster.names[1]}", job.stdout
+    )
+    assert len(named) == 2, job.stdout + job.stderr

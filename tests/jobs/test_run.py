@@ -137,10 +137,10 @@ def test_the_profile_names_the_late_rank_and_what_went_to_mpi(run_ranks, tmp_pat
         ring, pair = mpicoll.init(), MPI.DOUBLE.Create_contiguous(2).Commit()
         comm.Barrier()
         for _ in range(3):
-            time.sleep(0.2 * (ring.rank == 2))
+            time.sleep(0.6 * (ring.rank == 2))  # Longer than a busy host holds up another rank.
             comm.Allreduce(MPI.IN_PLACE, x)
             comm.Bcast([x, pair])
-        time.sleep(0.4 * (ring.rank == 1))
+        time.sleep(1.5 * (ring.rank == 1))
         ring.allgather(x)
         ring.allgather(x, async_op=True).wait()
         comm.Ibcast(x).Wait()

@@ -14,9 +14,9 @@ import numpy as np
 
 import mpicoll
 from mpicoll import CollectiveTimeoutError, MpicollError, PeerError
-from mpicoll.runtime import watchdog
 from mpicoll.transport import waiting
 from mpicoll.transport.state import CALLS
+from tests.jobs.faults.ordering import once_waiting, only_silent, stall_reports
 from tests.jobs.faults.scenarios import is_broken, scenario, still_works
 from tests.jobs.faults.waits import (
     CULPRIT,
@@ -29,7 +29,7 @@ from tests.jobs.faults.waits import (
 )
 
 # On a loaded machine another rank may be late too.
-BLAMED = re.compile(r"waiting for ranks? (0-)?1\b")
+BLAMED = re.compile(r"waiting for (rank [02] .*? and )?ranks? (0-)?1\b")
 
 
 def in_every_wait(comm, culprit, check):
@@ -212,7 +212,7 @@ def ranks_wait_on_different_rings(comm):
     with comm.dup() as other:
         if comm.rank == 0:
             comm.timeout = 1
-            with raises(CollectiveTimeoutError) as caught:
+            with only_silent(), raises(CollectiveTimeoutError) as caught:
                 comm.barrier()
             other.send(1, 2, tag=7)
             other.barrier()
@@ -227,11 +227,9 @@ def ranks_wait_on_different_rings(comm):
 @scenario
 def a_long_wait_is_reported_once_and_goes_on(comm):
     for name in ("barrier", "async recv"):
-        lines = []
-        with patch.multiple(watchdog, REPORT_AFTER=0.3, say=lines.append):
-            meet_outside_mpicoll()
+        meet_outside_mpicoll()
+        with stall_reports(comm, CULPRIT) as lines:
             if comm.rank == CULPRIT:
-                time.sleep(1.8)
                 comm.barrier() if name == "barrier" else [comm.send(1, r) for r in (0, 2)]
                 continue
             WAITS[name](comm)
@@ -279,8 +277,7 @@ def an_exception_in_mid_call_breaks_the_ring_on_all(comm):
     warm_up(comm)
     signal.signal(signal.SIGALRM, alarm)
     if comm.rank == 0:
-        with raises(MemoryError):
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with raises(MemoryError), once_waiting(lambda: signal.setitimer(signal.ITIMER_REAL, 0.2)):
             comm.allreduce(x := LARGE.copy(), out=x)
         x[:] = -1
     meet_outside_mpicoll()
@@ -321,20 +318,27 @@ def an_exception_between_steps_breaks_the_ring_on_all(comm):
 @scenario
 def a_waiting_rank_leaves_its_core_alone(comm):
     def measure():
+        has_begun = waits.wait(30)
         time.sleep(1.3)
         before = time.process_time(), time.monotonic()
         time.sleep(0.7)
-        return (time.process_time() - before[0]) / (time.monotonic() - before[1])
+        share = (time.process_time() - before[0]) / (time.monotonic() - before[1])
+        meet_outside_mpicoll()
+        assert has_begun
+        return share
 
+    waits, check = threading.Event(), waiting.Wait.check
     for names in (("barrier", "large allreduce"), ("send", "async recv"), ("await", "recv")):
         with comm.dup() as ring, ThreadPoolExecutor() as pool:
             warm_up(ring)
             if comm.rank == CULPRIT:
-                time.sleep(2.1)
+                meet_outside_mpicoll()
                 continue
+            waits.clear()
             share = pool.submit(measure)
             # Even where MPI always seems to have transfers of the program's to move.
             busy = patch.object(waiting, "drive_mpi", lambda: sum(range(20_000)) > 0)
-            with busy if "barrier" in names else nullcontext(), raises(PeerError):
+            begins = patch.object(waiting.Wait, "check", lambda wait: waits.set() or check(wait))
+            with busy if "barrier" in names else nullcontext(), begins, raises(PeerError):
                 WAITS[names[comm.rank // 2]](ring)
         assert share.result() < 0.05, (names[comm.rank // 2], share.result())

@@ -16,12 +16,12 @@ from unittest.mock import patch
 import numpy as np
 
 import mpicoll
+from tests.jobs.faults.ordering import meet_in_folder, only_silent
 from tests.jobs.faults.waits import (
     CULPRIT,
     LARGE,
     SMALL,
     hide_from_launcher,
-    meet_outside_mpicoll,
     say,
     warm_up,
 )
@@ -148,6 +148,7 @@ def is_signalled(name, launcher="sees"):
     if launcher == "blind":
         hide_from_launcher()
     comm, x = mpicoll.init(), np.arange(4 << 20, dtype="i4")
+    only_silent(2).start()
     mine, total = x + comm.rank, comm.size * x + sum(range(comm.size))
     try:
         for step in range(10**9):
@@ -161,7 +162,7 @@ def is_signalled(name, launcher="sees"):
         say(f"rank {comm.rank} caught {type(error).__name__}: {error}")
 
 
-def dies_with_a_message_under_way(meanwhile):
+def dies_with_a_message_under_way(meanwhile, folder):
     """Rank 0 has MPI read from rank 1 while the kernel is still freeing that rank's memory."""
     hide_from_launcher()
     comm = mpicoll.init(timeout=20)
@@ -172,9 +173,8 @@ def dies_with_a_message_under_way(meanwhile):
         pages.madvise(mmap.MADV_NOHUGEPAGE)  # Small pages take long to free.
         (ballast := np.frombuffer(pages, "u1")).fill(1)
     comm.barrier()
-    meet_outside_mpicoll()
+    meet_in_folder(comm, folder, "ready")  # A rank inside MPI would take the message in.
     if comm.rank == CULPRIT:
-        time.sleep(0.2)  # Until the others have left MPI, which would take the message in.
         comm.send(ballast[: 8 << 20], 0, async_op=True)
         time.sleep(0.3)
         note_the_time()

@@ -16,6 +16,7 @@ import mpicoll
 from mpicoll import MpicollError
 from mpicoll.dispatch import service
 from mpicoll.transport import waiting
+from tests.jobs.faults.ordering import once_waiting
 from tests.jobs.faults.scenarios import scenario, still_works
 from tests.jobs.faults.waits import CULPRIT, SMALL, meet_outside_mpicoll, raises, warm_up
 
@@ -90,7 +91,8 @@ def a_signal_handler_closes_the_ring_whose_call_it_interrupts(comm):
                     ring.close()
                     meet_outside_mpicoll()
 
-                with alarms(close, 0.1):
+                alarm = once_waiting(lambda: signal.setitimer(signal.ITIMER_REAL, 0.1))
+                with alarms(close, 0), alarm:
                     assert np.array_equal(call(ring), 3 * SMALL)
                 with raises(MpicollError, "is closed"):
                     ring.barrier()

@@ -2,13 +2,12 @@
 
 import sys
 import time
-from unittest.mock import patch
 
 import mpicoll
 from mpicoll import CollectiveTimeoutError, PeerError
-from mpicoll.runtime import watchdog
 from mpicoll.transport.ring import listening_rings
 from mpicoll.transport.waiting import Backoff
+from tests.jobs.faults.ordering import only_silent, stall_reports
 from tests.jobs.faults.waits import meet_outside_mpicoll, raises, say
 
 FAR = 2
@@ -40,18 +39,15 @@ def a_distant_rank_has_left(world):
 
 
 def a_stall_is_reported_in_one_line(world):
-    lines = []
-    with patch.multiple(watchdog, REPORT_AFTER=0.5, say=lines.append):
-        meet_outside_mpicoll()
-        if world.rank in (0, 3):  # The root of the tree, and the first of a group.
-            time.sleep(4)
+    meet_outside_mpicoll()
+    with stall_reports(world, 0, 3) as lines:  # The root of the tree, and the first of a group.
         world.barrier()
     assert len(lines) == (world.rank == 1), lines
     assert all("waiting for ranks 0,3 on" in line and "5 of the ring's 7" in line for line in lines)
 
 
 def a_timeout_names_the_stalled_rank_on_all(world):
-    with world.dup(timeout=None) as ring:
+    with world.dup(timeout=None) as ring, only_silent(4):
         meet_outside_mpicoll()
         if world.rank != 4:
             ring.timeout = 0.5

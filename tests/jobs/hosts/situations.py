@@ -18,6 +18,8 @@ import mpicoll
 from benchmarks.namespaces import INTERFACE
 from mpicoll.kernels.native import mapping
 from mpicoll.transport.processes import Process
+from tests.jobs.faults.ordering import meet_in_folder, only_silent
+from tests.jobs.faults.waits import say
 from tests.ranks.checks import REPEATS, assert_same, everyone, expected
 
 LENGTHS = (5, 300_001)
@@ -153,14 +155,16 @@ def a_rank_that_leaves_is_named(world):
         for length in LENGTHS:
             with world.dup() as comm:
                 x = check_sum(comm, length)
+                world.barrier()  # Or the ring could break under a rank that is still in the sum.
                 if comm.rank != leaver:
                     expect(comm, x, mpicoll.PeerError, f"rank {leaver} on {comm.hosts[3]}", "left")
             world.barrier()
 
 
 def a_late_rank_is_named(world):
-    with world.dup() as comm:
+    with world.dup() as comm, only_silent():
         x = check_sum(comm, LENGTHS[1])
+        world.barrier()
         comm.timeout = 1.5
         if comm.rank != 3:
             late = f"waiting for rank 3 on {comm.hosts[3]} (in barrier"
@@ -173,6 +177,7 @@ def an_error_from_mpi_breaks_the_ring(world):
 
     with world.dup() as comm:
         x = check_sum(comm, LENGTHS[1])
+        world.barrier()
         if comm.rank == 3:
             comm._engine.channel._plans.connection.record.byte = MPI.DATATYPE_NULL.handle
         expect(comm, x, mpicoll.PeerError, "MPI said")
@@ -206,23 +211,40 @@ def a_late_rank_never_gets_what_a_sender_wrote_after_giving_up(world):
 
 def struck_in_mid_call(world, number):
     x = check_sum(world, 1 << 20)
+    only_silent(2).start()
     world.timeout = 2
+    forked, tell = os.pipe()
     if world.rank == 2 and not os.fork():
+        os.read(forked, 1)  # Python ignores a KeyboardInterrupt in the handlers of a fork.
         time.sleep(0.2)
         os.kill(os.getppid(), number)
         os._exit(0)
+    os.write(tell, b"x")
     while True:
         world.allreduce(x)
 
 
 def unplugged(world):
     """Only in the namespaces of benchmarks/namespaces.py, whose link the last host takes down."""
+
+    def set_link(state):
+        meet_in_folder(world, os.environ["MEETING_FOLDER"], f"before-{state}")
+        if world.rank == 2:
+            assert socket.gethostname().startswith("mpicoll-")
+            subprocess.run(["ip", "link", "set", INTERFACE, state], check=True)
+        meet_in_folder(world, os.environ["MEETING_FOLDER"], state)
+
     x = check_sum(world, 1 << 20)
+    set_link("down")
     world.timeout = 2
-    if world.rank == 2:
-        assert socket.gethostname().startswith("mpicoll-")
-        subprocess.run(["ip", "link", "set", INTERFACE, "down"], check=True)
-    world.allreduce(x)
+    try:
+        with only_silent(2, 3) if world.rank < 2 else only_silent(0, 1):
+            world.allreduce(x)
+    except mpicoll.CollectiveTimeoutError as error:
+        say(f"rank {world.rank} caught {error}")
+        # Unless a rank gets as far as MPI_Abort, Hydra waits for ever for a host that is cut off.
+        set_link("up")
+        raise
 
 
 def stopped(world):
@@ -235,10 +257,13 @@ def killed(world):
 
 def killed_out_of_sight(world):
     """As on separate machines, only the dead rank's own host can see that its process is gone."""
+    from mpi4py import MPI
+
     if world.rank < 2:
         mock.patch.object(Process, "has_died", return_value=False).start()
     x = check_sum(world, LENGTHS[1])
     with world.split(world.rank == 2) as survivors:
+        MPI.COMM_WORLD.gather(None, root=2)  # Or a slow rank would get the error from `split`.
         if world.rank == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         expect(world, x, mpicoll.PeerError, f"rank 2 on {world.hosts[2]} died")
