@@ -387,6 +387,12 @@ ARGUMENTS = [
         (M,),
     ),
     Pattern(
+        "sendrecv in Fortran's order",
+        "comm.sendrecv(x.reshape(512, -1).T, after, before, out=out.reshape(512, -1).T)",
+        "mpi.Sendrecv(x.reshape(512, -1).T, after, 0, out.reshape(512, -1).T, before)",
+        (M,),
+    ),
+    Pattern(
         "allgather of 64 x 64 along axis 1",
         "comm.allgather(grid, axis=1)",
         "mpi.Allgather(grid, blocks := empty((ranks, 64, 64), f4)); concatenate(blocks, 1)",

@@ -20,6 +20,7 @@ from ..transport.layouts import (
     DTYPES,
     FIRST_CODE,
     FORM,
+    FORTRAN,
     OFFER,
     PICKLE,
     code_of,
@@ -218,6 +219,8 @@ class Post:
     def array(self, receive: Transfer) -> np.ndarray:
         """What has come into the engine's own memory."""
         assert receive.stage == DONE
+        if receive.layout & FORTRAN:
+            return receive.data.reshape(receive.data.shape[::-1]).T
         if code_of(receive.layout) >= FIRST_CODE:
             return receive.data
         dtype, shape = self.contents(receive)

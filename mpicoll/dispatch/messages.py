@@ -305,7 +305,7 @@ class Messages:
             if carrier.layout == PICKLE:
                 made = pickle.loads(carrier.data)
             else:
-                made = self.post.array(carrier)
+                made = np.asarray(self.post.array(carrier), order="C")
                 if place is not None and place.device != CPU:
                     made = place.memory.from_host(made)
                 made = arrays.present(made, Operand(None, wrap=receive.wrap), carrier.layout & FORM)

@@ -139,8 +139,9 @@ class MessageWork(Work[Any]):
     def _is_over(self) -> bool:
         if self._messages.try_done(transfer := self._transfer) is True:
             return True
-        is_plain = not transfer.watched and transfer.sibling is None
-        return (transfer.stage == DONE and is_plain) or self._finished
+        # In this order, as a match in another thread can make it watched.
+        is_plainly_done = transfer.stage == DONE and not transfer.watched
+        return (is_plainly_done and transfer.sibling is None) or self._finished
 
     def _nudge(self) -> None:
         if (awaited := unfinished(self._transfer)) is None:

@@ -1,8 +1,8 @@
 """One word that says what a message's bytes are. Part of the engine, see `transfers`.
 
-From its lowest bit: the form, a code for the dtype, the number of axes, and the lengths of all
-but the first axis, which follows from the size. An array that this cannot express is DESCRIBED:
-the bits above the code are then the hash of a description that was sent ahead.
+From its lowest bit: the form, a code for the dtype, the order, the number of axes, and the lengths
+of all but the first axis, which follows from the size. An array that this cannot express is
+DESCRIBED: the bits above the order are then the hash of a description that was sent ahead.
 """
 
 import ml_dtypes
@@ -16,6 +16,8 @@ FORM = 3
 OFFER = 3
 """Beside the forms of `arrays`: the announcement of an array on a device."""
 _CODE_AT, AXES_AT, _LENGTHS_AT = 2, 8, 11
+FORTRAN = 1 << AXES_AT - 1
+"""The bytes are in Fortran's order."""
 MOST_AXES = 7
 _LENGTH_BITS = 52
 PICKLE, DESCRIBED = 1 << _CODE_AT, 2 << _CODE_AT
@@ -28,7 +30,7 @@ CODES = {dtype: code for code, dtype in enumerate(DTYPES) if code >= FIRST_CODE}
 
 
 def code_of(layout: int) -> int:
-    return (layout & ((1 << AXES_AT) - 1)) >> _CODE_AT
+    return (layout & FORTRAN - 1) >> _CODE_AT
 
 
 def axes_of(layout: int) -> int:

@@ -4,7 +4,7 @@ Both wait in buckets by source and tag, each a circular list, so that a match is
 many are waiting.
 """
 
-from .layouts import FORM, OFFER, PICKLE
+from .layouts import FORM, FORTRAN, OFFER, PICKLE
 from .primitives import (
     allocate,
     as_peer,
@@ -114,19 +114,20 @@ def _fits(receive: Transfer, layout: int, nbytes: int) -> bool:
         return wanted == layout
     if wanted == ANY_ARRAY or layout & FORM == OFFER:
         return True
-    return layout & ~FORM == wanted and nbytes == receive.nbytes
+    return layout & ~(FORM | FORTRAN) == wanted & ~FORTRAN and nbytes == receive.nbytes
 
 
 def _pair(box: Box, receive: Transfer, peer: int, tag: int, layout: int, nbytes: int) -> bool:
     """Whether `receive` takes the message. A probe or a misfit ends and leaves it."""
-    fits = _fits(receive, layout, nbytes)
+    fits, order = _fits(receive, layout, nbytes), receive.layout & FORTRAN if receive.placed else 0
     _count(box, receive, -1)
     receive.peer, receive.tag, receive.layout, receive.nbytes = peer, tag, layout, nbytes
     _count(box, receive, 1)
     if receive.kind == PROBE or not fits:
         finish(box, receive, DONE if fits else MISFIT)
         return False
-    if layout & FORM == OFFER:  # Its bytes are not the array's, and it needs an answer.
+    # Python has to answer an offer, or put the bytes in order.
+    if layout & FORM == OFFER or layout & FORTRAN != order:
         receive.placed, receive.watched = 0, 1
     receive.stage = MATCHED
     return True

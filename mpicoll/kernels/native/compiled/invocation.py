@@ -39,7 +39,7 @@ from .python_api import (
     decref,
     give,
     is_contiguous,
-    is_dense,
+    is_fortran,
     is_writeable,
     to_integer,
 )
@@ -136,7 +136,7 @@ def _can_fill(host: Host, routing: Routing, target: int) -> bool:
 
 @compiled
 def _is_fortran(host: Host, array: int) -> bool:
-    return array != host.none and not is_contiguous(array) and is_dense(array)
+    return array != host.none and is_fortran(array)
 
 
 @compiled

@@ -1,6 +1,6 @@
 """Reading the arguments of a compiled message call into transfers."""
 
-from ....transport.layouts import FIRST_CODE, PICKLE
+from ....transport.layouts import FIRST_CODE, FORTRAN, PICKLE
 from ....transport.transfers import (
     ANY,
     SEND,
@@ -34,6 +34,7 @@ from .python_api import (
     decref,
     give,
     is_contiguous,
+    is_fortran,
     is_writeable,
     to_integer,
     type_of,
@@ -42,6 +43,8 @@ from .strides import overlap
 
 X, DEST, SOURCE, TAG, OUT, LIKE, ASYNC = range(7)
 NO_PEER, UNFIT = -1, -2
+_LEAST_FORTRAN_BYTES = 64 << 10
+"""Transposing less takes no longer than Python's turn would, should the other end differ."""
 
 _bytes_length = external("PyBytes_Size", 1)
 
@@ -92,7 +95,14 @@ def _describe(kit: MessageKit, handle: int, array: int) -> bool:
     transfer.nbytes = load(kit.itemsizes, code)
     for axis in range(axes):
         transfer.nbytes *= load(shape_of(array), axis)
+    if transfer.layout != 0 and transfer.nbytes >= _LEAST_FORTRAN_BYTES and is_fortran(array):
+        transfer.layout |= FORTRAN
     return transfer.layout != 0
+
+
+@compiled
+def _lies_as_described(handle: int, array: int) -> bool:
+    return is_contiguous(array) or as_transfer(handle).layout & FORTRAN != 0
 
 
 @compiled
@@ -132,7 +142,7 @@ def prepare_send(kit: MessageKit, handle: int, x: int) -> bool:
         return False
     if adapter != 0:
         send.layout |= to_integer(field(adapter, objects.FORM))
-    if not is_contiguous(array):
+    if not _lies_as_described(handle, array):
         send.data = call_with(kit.copy, array)
         decref(array)
         if send.data == 0:
@@ -168,7 +178,7 @@ def _prepare_out(kit: MessageKit, handle: int, out: int, sent: int) -> bool:
         decref(noted)
         if noted == 0:
             return False
-    receive.address, receive.placed = data_of(array), is_contiguous(array)
+    receive.address, receive.placed = data_of(array), _lies_as_described(handle, array)
     if sent != 0:
         send = as_transfer(sent)
         if overlap(send.address, send.nbytes, receive.address, receive.nbytes):

@@ -53,6 +53,11 @@ def is_dense(array: int) -> bool:
 
 
 @compiled
+def is_fortran(array: int) -> bool:
+    return is_dense(array) and not is_contiguous(array)
+
+
+@compiled
 def is_writeable(array: int) -> bool:
     return load_int32(array + _FLAGS * WORD) & _WRITEABLE != 0
 
