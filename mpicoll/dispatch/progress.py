@@ -141,7 +141,9 @@ class MessageWork(Work[Any]):
             return True
         # In this order, as a match in another thread can make it watched.
         is_plainly_done = transfer.stage == DONE and not transfer.watched
-        return (is_plainly_done and transfer.sibling is None) or self._finished
+        # Another thread may keep `cancel` from ending the call for a moment.
+        has_ended = is_plainly_done or transfer.stage == WITHDRAWN
+        return (has_ended and transfer.sibling is None) or self._finished
 
     def _nudge(self) -> None:
         if (awaited := unfinished(self._transfer)) is None:

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -66,6 +67,17 @@ def test_a_cancelled_receive_leaves_its_message(ring, length):
             first.wait()
         ring.synchronize()
         ring.barrier()
+
+
+def test_a_cancelled_receive_is_done_though_another_thread_is_checking_it(ring):
+    work = ring.recv(ring.rank, async_op=True)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(work._lock().acquire).result()
+        seen = work.cancel(), work.done()
+        other.submit(work._lock().release).result()
+    assert seen == (True, True)
+    with pytest.raises(mpicoll.MpicollError, match="cancelled"):
+        work.wait()
 
 
 @several
