@@ -117,6 +117,7 @@ def _abort_last(status: int) -> None:
     watchdog.flush_output()
     time.sleep(watchdog.OUTPUT_DELAY)
     # A finalizer may wait for other ranks, and by then no thread of Python's runs.
+    job.have_hydra_abort(status, _CLEANUP_TIME)
     nowhere = os.open(os.devnull, os.O_WRONLY)
     faulthandler.dump_traceback_later(_CLEANUP_TIME, file=nowhere, exit=True)
 

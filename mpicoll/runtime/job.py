@@ -44,6 +44,19 @@ def is_hydra_rank() -> bool:
     return False
 
 
+def have_hydra_abort(status: int, seconds: float) -> None:
+    """Have a child do as MPI_Abort does, after `seconds`, unless the job has ended by then.
+
+    After a mere exit Hydra waits to hear from every host, even from one that is cut off.
+    """
+    if is_hydra_rank() and (link := os.getenv("PMI_FD")):
+        words = ["sh", "-c", f"sleep {seconds}; echo cmd=abort exitcode={status}"]
+        with suppress(OSError):
+            os.posix_spawnp(
+                "sh", words, os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, int(link), 1)]
+            )
+
+
 def is_in_slurm_terminal() -> bool:
     """Whether this is the one task of `srun --pty` that has the terminal, or a child of it."""
     has_terminal = any(name.startswith("SLURM_PTY_") for name in os.environ)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -226,25 +227,29 @@ def struck_in_mid_call(world, number):
 
 def unplugged(world):
     """Only in the namespaces of benchmarks/namespaces.py, whose link the last host takes down."""
-
-    def set_link(state):
-        meet_in_folder(world, os.environ["MEETING_FOLDER"], f"before-{state}")
-        if world.rank == 2:
-            assert socket.gethostname().startswith("mpicoll-")
-            subprocess.run(["ip", "link", "set", INTERFACE, state], check=True)
-        meet_in_folder(world, os.environ["MEETING_FOLDER"], state)
-
-    x = check_sum(world, 1 << 20)
-    set_link("down")
+    meet, x = (
+        partial(meet_in_folder, world, os.environ["MEETING_FOLDER"]),
+        check_sum(world, 1 << 20),
+    )
+    meet("summed")
+    if world.rank == 2:
+        assert socket.gethostname().startswith("mpicoll-")
+        subprocess.run(["ip", "link", "set", INTERFACE, "down"], check=True)
+    meet("unplugged")
     world.timeout = 2
     try:
         with only_silent(2, 3) if world.rank < 2 else only_silent(0, 1):
             world.allreduce(x)
     except mpicoll.CollectiveTimeoutError as error:
         say(f"rank {world.rank} caught {error}")
-        # Unless a rank gets as far as MPI_Abort, Hydra waits for ever for a host that is cut off.
-        set_link("up")
+        meet("caught")
+        sys.keeps_from_mpi_abort = _SlowToGo()
         raise
+
+
+class _SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(60)
 
 
 def stopped(world):
