@@ -47,12 +47,12 @@ class Base:
             carry = with_first_block(self._ring, self._run, carry)
         return Objects(self._ring.rank, self._ring.size, carry, reject)
 
-    def _beginner(self, finished: Callable[[Any], Any]) -> Callable[..., Any]:
+    def _beginner(self, finished: Callable[[Any], Any], most_bytes: int) -> Callable[..., Any]:
         """Like `_queue`, but it gives back the arguments of a call that compiled code cannot begin.
 
         For one that ends at once, it gives `finished(result)`.
         """
-        engine, early = self._engine, self._early(finished)
+        engine, early = self._engine, self._early(finished)._replace(most_bytes=most_bytes)
         return engine.channel.accelerate(lambda *arguments: arguments, engine.cache, False, early)
 
     def _early(self, finished: Callable[[Any], Any]) -> Early:

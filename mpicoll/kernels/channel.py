@@ -60,6 +60,10 @@ class Lists(NamedTuple):
     """The same, the other way."""
 
 
+MOST_BYTES_AT_ONCE = 1 << 20
+"""A longer call gains more from overlap with the program than the queue costs."""
+
+
 class Early(NamedTuple):
     """What compiled code needs to begin an asynchronous call at once. Each gives its `Work`."""
 
@@ -71,6 +75,8 @@ class Early(NamedTuple):
     """(*arguments), to run a call to its end, in which the other ranks are waiting."""
     failed: Callable[[Exception], Any] | None
     """(error), if that has ended it."""
+    most_bytes: int = MOST_BYTES_AT_ONCE
+    """Of a call that runs as a blocking one if all ranks are in it."""
 
 
 LATE = Early(None, None, None, None)

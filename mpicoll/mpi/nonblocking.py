@@ -24,6 +24,8 @@ from .starter import IS_UNSAFE, Starter
 
 _ROOM, _SUCCESS, _FAILURE = bytearray(1), b"", bytes(64)
 _SHAREABLE = {int, MPI.Op, np.ndarray, type(None), type(MPI.IN_PLACE)}
+_MOST_BYTES_AT_ONCE = 8 << 20
+"""MPI would not overlap such a call with the program either, and has no queue to pay for."""
 _numbers = itertools.count()
 
 
@@ -114,7 +116,7 @@ def allow_begin(route: Route) -> None:
         _watch_imports()
         if not extensions.any_loaded():
             receive, nobody = _myself()[0].Irecv, MPI.PROC_NULL
-            route.begin = route.ring._beginner(lambda _: receive(None, nobody))
+            route.begin = route.ring._beginner(lambda _: receive(None, nobody), _MOST_BYTES_AT_ONCE)
 
 
 @functools.cache

@@ -28,7 +28,8 @@ _MOST_BYTES = 1 << 18
 """A reduction gives every rank all the operands, unless they could add up to more than this."""
 _TOO_LARGE = "the objects are large, or mpi4py.rc.fast_reduce is off"
 
-_dumps, _loads = MPI.pickle.dumps, MPI.pickle.loads
+_NO_ROOT = object()
+_dumps, _loads, _Op = MPI.pickle.dumps, MPI.pickle.loads, MPI.Op
 
 
 def bcast(self: Any, obj: Any, root: int = 0) -> Any:
@@ -135,27 +136,29 @@ def _gathering(*subject: Any) -> Collective:
     return ALLGATHERV.step_of(" ".join(map(str, subject)), private=True)
 
 
-def _reduce(comm: Any, name: str, finish: Callable[..., Any], obj: Any, op: Any, *root: int) -> Any:
-    """Give each rank all ranks' operands, and then call `finish(ring, operands, op, *root)`."""
+def _reduce(
+    comm: Any, name: str, finish: Callable[..., Any], obj: Any, op: Any, root: Any = _NO_ROOT
+) -> Any:
+    """Give each rank all ranks' operands, and then call `finish(ring, operands, op, root)`."""
+    arguments = (obj, op) if root is _NO_ROOT else (obj, op, root)
     if (turn := turns[name].get(comm.handle) or route_of(comm).turn(name)) is None:
-        return _leave(comm, None, name, obj, op, *root)
+        return _leave(comm, None, name, *arguments)
     ring, lock, carry = turn
-    if root:
-        root = (as_root(ring, *root),)
-    step = _gathering(name, OPERATOR_NAMES.get(op.handle) if type(op) is MPI.Op else None, root)
+    root = None if root is _NO_ROOT else as_root(ring, root)
+    step = _gathering(name, OPERATOR_NAMES.get(op.handle) if type(op) is _Op else None, root)
     data = dump_operand(obj, _MOST_BYTES // ring.size) if rc.fast_reduce else b""
     try:
         with lock:
             operands = carry(step, data, None, None)
     except DISAGREEMENTS as error:
-        return _recover(comm, error, name, obj, op, *root)
+        return _recover(comm, error, name, *(arguments if root is None else (obj, op, root)))
     if not all(operands):
-        return _leave(comm, _TOO_LARGE, name, obj, op, *root)
-    return finish(ring, operands, op, *root)
+        return _leave(comm, _TOO_LARGE, name, *arguments)
+    return finish(ring, operands, op, root)
 
 
-def _total_for_all(ring: Communicator, operands: list[bytes], op: Any) -> Any:
-    if type(op) is MPI.Op and op.handle in OPERATOR_NAMES:
+def _total_for_all(ring: Communicator, operands: list[bytes], op: Any, _: None) -> Any:
+    if type(op) is _Op and op.handle in OPERATOR_NAMES:
         return _fold(operands, op)
     # The program's function need not give the same on every rank.
     return _loads(ring.broadcast_object(None if ring.rank else _dumps(_fold(operands, op))))
@@ -165,16 +168,18 @@ def _total_for_root(ring: Communicator, operands: list[bytes], op: Any, root: in
     return _fold(operands, op) if root == ring.rank else None
 
 
-def _inclusive(ring: Communicator, operands: list[bytes], op: Any) -> Any:
+def _inclusive(ring: Communicator, operands: list[bytes], op: Any, _: None) -> Any:
     return _prefix(operands[: ring.rank + 1], op, True)
 
 
-def _exclusive(ring: Communicator, operands: list[bytes], op: Any) -> Any:
+def _exclusive(ring: Communicator, operands: list[bytes], op: Any, _: None) -> Any:
     return _prefix(operands[: ring.rank + 1], op, False)
 
 
 def _fold(operands: list[bytes], op: Any) -> Any:
     """The pairwise order, which is also mpi4py's."""
+    if len(operands) == 2:  # It takes half the time.
+        return op(load_operand(operands[0]), load_operand(operands[1]))
     return in_pairs(op, [*map(load_operand, operands)])
 
 

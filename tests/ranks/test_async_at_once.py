@@ -9,7 +9,7 @@ import mpicoll
 from mpicoll.collectives import COLLECTIVES
 from mpicoll.dispatch.stream import QueuedWork
 from mpicoll.dispatch.work import FinishedWork
-from mpicoll.kernels.native.compiled.roll_call import MOST_BYTES_AT_ONCE
+from mpicoll.kernels.channel import MOST_BYTES_AT_ONCE
 from mpicoll.transport.state import HAS_WAITED
 from tests.ranks.checks import REPEATS, WITH_ARRAYS, assert_same, everyone, expected
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from .records import _record
 
-WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, COMPLETE, FAILED = range(7)
-KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(7, 14)
+WORKSPACE, FALLBACK, IN_TURN, FINISHED, RESUME, COMPLETE, FAILED, MOST_BYTES = range(8)
+KEYS, PREPARED, HISTORY, SHAPES, ADAPTERS, COUNTS, ROWS = range(8, 15)
 """The items of the tuple that `dispatch` is bound to."""
 PYTHON_ARGUMENTS, ARGUMENTS = 11, 13
 """How many fields of an `Invocation` are those of `dispatch.Arguments`, and how many are given."""

@@ -13,7 +13,7 @@ from ...routing import (
     Routing,
 )
 from ..records import WORD, Host
-from ..schedules import COUNTS, HISTORY, ROWS, SHAPES, Invocation, Workspace
+from ..schedules import COUNTS, HISTORY, MOST_BYTES, ROWS, SHAPES, Invocation, Workspace
 from .collectives import aim, known_plan, run_plan, run_schedule
 from .early import offer_early, takes_one_meeting
 from .language import compiled, on_stack
@@ -43,7 +43,7 @@ from .python_api import (
     is_writeable,
     to_integer,
 )
-from .roll_call import MOST_BYTES_AT_ONCE, all_are_present
+from .roll_call import all_are_present
 from .routing import as_routing, measure, route, runs_in_place, sign, tell, words_at
 from .steps import AGREED, DISAGREED, RAISED, as_plan
 from .waiting import as_frame, hold_gil, new_frame
@@ -203,7 +203,7 @@ def _may_wait(work: Workspace, host: Host, current: Invocation, routing: Routing
     """An asynchronous call may if it is short, and all ranks are in it."""
     if current.is_early and host.size == work.size:
         copies = work.size if routing.split == NO_AXIS and routing.join != NO_AXIS else 1
-        if copies * _bytes_of(routing, work.shape) <= MOST_BYTES_AT_ONCE:
+        if copies * _bytes_of(routing, work.shape) <= to_integer(field(current.owner, MOST_BYTES)):
             current.is_early = not all_are_present(host)
     return not current.is_early
 

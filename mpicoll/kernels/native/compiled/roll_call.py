@@ -12,8 +12,6 @@ from .language import compiled
 from .machine import compare_and_swap, load, load_acquire, relax
 from .waiting import as_frame, goes_on_spinning, new_frame
 
-MOST_BYTES_AT_ONCE = 1 << 20
-"""A longer call gains more from overlap with the program than the queue costs."""
 _COUNT_BITS = 16
 _CLOSED = (1 << _COUNT_BITS) - 1
 
