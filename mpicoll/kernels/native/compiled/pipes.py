@@ -42,6 +42,8 @@ _STATE_BYTES, _CELL_BYTES = ctypes.sizeof(PipeState), ctypes.sizeof(PipeCell)
 _SPARE_BITS = SPARES.bit_length()
 _MOST_FRAGMENTS = 256
 """In one turn, so that other peers and signals are served."""
+_MOST_COUNTED = 16
+"""So many calls under way count towards what would not fit the cache."""
 _SPINS = 256
 _MOST_CLAIMED = 8 << 10
 
@@ -212,7 +214,7 @@ def _pull_fragment(box: NativeBox, state: PipeState, transfer: NativeTransfer) -
         source = _in_spare(box, state.area, spare, number)
     else:
         source = _payload(box, state.incoming, number, state.taken_cursor, nbytes)
-    if transfer.nbytes >= box.streamed_bytes:
+    if transfer.nbytes * min(box.under_way, _MOST_COUNTED) >= box.streamed_bytes:
         stream(transfer.address + transfer.offset, source, nbytes)
     else:
         copy(transfer.address + transfer.offset, source, nbytes)
@@ -275,7 +277,7 @@ def pump(box: NativeBox, peer: NativePeer, outgoing: int, incoming: int) -> None
         # A message that begins to come is matched first, so that both ways move together.
         if heeds_header and _has_fragment(box, state):
             break
-    if incoming != 0 and as_transfer(incoming).nbytes >= box.streamed_bytes:
+    if incoming != 0 and as_transfer(incoming).nbytes * _MOST_COUNTED >= box.streamed_bytes:
         finish_streaming()
     if is_long and fragments != 0:
         hold_gil(frame)
