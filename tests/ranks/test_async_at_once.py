@@ -98,3 +98,25 @@ def test_ranks_that_come_as_the_roll_closes_agree(ring):
         at_once.append(type(work) is FinishedWork)
         assert work.wait().tolist() == list(range(step, step + size))
     assert ring.allgather_object(at_once) == [at_once] * size
+
+
+@pytest.mark.parametrize(("nbytes", "is_queued"), [(8 << 20, False), (9 << 20, True)])
+def test_mpi4pys_calls_run_at_once_up_to_a_greater_length(one_host, nbytes, is_queued):
+    from mpi4py import MPI
+
+    from mpicoll.mpi import wrap
+    from mpicoll.mpi.requests import CollectiveRequest
+    from mpicoll.mpi.route import route_of
+
+    comm = wrap(MPI.COMM_WORLD).Dup()
+    x = np.arange(nbytes // 8) + comm.rank
+    comm.Barrier()
+    for _ in REPEATS:
+        comm.Ibcast(x.copy()).Wait()
+    waiting_for(route_of(comm).ring, 30)
+    request = comm.Ibcast(x, root=0)
+    was_queued = type(request) is CollectiveRequest
+    request.Wait()
+    comm.Free()
+    assert was_queued == is_queued
+    assert_same(x, np.arange(nbytes // 8))
