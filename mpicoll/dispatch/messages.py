@@ -236,7 +236,11 @@ class Messages:
         count = len(ended)
         with suppress(IndexError):  # Another thread has taken the last.
             for _ in range(count):
-                if (work := ended.pop(0)) is not None:
+                if (work := ended[0]) is not None:
+                    self.stream.messages[work] = None  # So that `under_way` never misses it.
+                with suppress(ValueError):
+                    ended.remove(work)
+                if work is not None:
                     work._watch()
         return count > 0
 

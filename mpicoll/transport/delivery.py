@@ -229,7 +229,7 @@ def _collect_queue(found: Handle, first: Handle) -> None:
 
 
 def survey(box: Box, found: Handle) -> None:
-    """Add the transfers that are under way to the list `found`."""
+    """Add the transfers that the engine has not let go of to the list `found`."""
     for bucket in range(BUCKETS + 1):
         handle = load(box.posted, bucket)
         while handle != 0:
@@ -240,6 +240,7 @@ def survey(box: Box, found: Handle) -> None:
     for index in range(box.active_count):
         _collect_queue(found, as_peer(load(box.active, index)).first_out)
         _collect_queue(found, as_peer(load(box.active, index)).first_in)
+    _collect_queue(found, box.spent)
 
 
 def clear(box: Box, parcels: Handle) -> bool:

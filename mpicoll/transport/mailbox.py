@@ -141,9 +141,9 @@ class Mailbox:
         return bool(self.overflowing())
 
     def transfers(self) -> list[Transfer]:
-        """Those that are under way."""
+        """Those that are under way, or have only just ended."""
         found: list[Transfer] = []
-        if self._made and self.core.box.under_way:
+        if self._made and (self.core.box.under_way or self.core.box.spent):
             self.core.survey(found)
         return found
 

@@ -2,13 +2,17 @@
 
 import time
 import tracemalloc
+import weakref
+from threading import Event, current_thread, main_thread
 
 import numpy as np
 import pytest
 
 from mpicoll import MismatchError
 from mpicoll.conformance.inputs import values
-from tests.ranks.checks import assert_same
+from mpicoll.dispatch.progress import MessageWork
+from tests.jobs.faults.waits import meet_outside_mpicoll
+from tests.ranks.checks import assert_same, eventually
 
 SHAPE = (31, 20, 67)
 ARRANGED = {
@@ -95,3 +99,61 @@ def test_fortrans_order_at_both_ends_needs_no_copy(ring):
     finally:
         tracemalloc.stop()
     assert_same(out, message(before).repeat(9, axis=0))
+
+
+def receive_that_needs_python(ring):
+    """On rank 0: a `Work` and its `out`, once the message is there and the engine stands still."""
+    work, out = None, np.zeros(SHAPE, "f4")
+    if ring.rank == 0:
+        work = ring.recv(1, out=out, async_op=True)
+        ring._ring.mailbox.core.box.in_mpi = 1
+    meet_outside_mpicoll()
+    if ring.rank == 1:
+        ring.send(np.asfortranarray(message(1)), 0)
+    meet_outside_mpicoll()
+    return work, out
+
+
+@pytest.fixture
+def shm(world, one_host):
+    with world.dup(backend="shm", timeout=60) as own:
+        if own.rank < 2:
+            own.sendrecv(0, 1 - own.rank, 1 - own.rank)
+        yield own
+
+
+@pytest.mark.mpi(min_size=3)
+def test_synchronize_sees_a_receive_that_has_ended_earlier_in_the_pass(shm):
+    (work, out), seen = receive_that_needs_python(shm), []
+    if shm.rank == 0:
+        # The send ends later in that pass, and lets go of its array first.
+        weakref.finalize(x := np.arange(3), lambda: seen.append(work in shm._messages.under_way()))
+        shm.send(x, 2, async_op=True)
+        del x
+        shm._ring.mailbox.core.box.in_mpi = 0
+        assert eventually(seen.copy) and seen == [True]
+        shm.synchronize()
+        assert_same(out, message(1))
+    elif shm.rank == 2:
+        assert shm.recv(0).tolist() == [0, 1, 2]
+
+
+@pytest.mark.mpi(min_size=2)
+def test_synchronize_sees_a_receive_that_the_progress_thread_is_taking_over(shm, monkeypatch):
+    (_, out), is_taken, may_go_on = receive_that_needs_python(shm), Event(), Event()
+
+    def watch_late(work, watch=MessageWork._watch):
+        if current_thread() is not main_thread():
+            is_taken.set()
+            may_go_on.wait(60)
+        watch(work)
+
+    if shm.rank == 0:
+        monkeypatch.setattr(MessageWork, "_watch", watch_late)
+        shm._ring.mailbox.core.box.in_mpi = 0
+        try:
+            assert is_taken.wait(60)
+            shm.synchronize()
+            assert_same(out, message(1))
+        finally:
+            may_go_on.set()

@@ -214,7 +214,7 @@ def _pull_fragment(box: NativeBox, state: PipeState, transfer: NativeTransfer) -
         source = _in_spare(box, state.area, spare, number)
     else:
         source = _payload(box, state.incoming, number, state.taken_cursor, nbytes)
-    if transfer.nbytes * min(box.under_way, _MOST_COUNTED) >= box.streamed_bytes:
+    if transfer.nbytes * min(max(box.under_way, 1), _MOST_COUNTED) >= box.streamed_bytes:
         stream(transfer.address + transfer.offset, source, nbytes)
     else:
         copy(transfer.address + transfer.offset, source, nbytes)
