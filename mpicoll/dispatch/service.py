@@ -67,7 +67,8 @@ class Service:
         self.stream.check_process()
         self.stream.drain()
         for work in self.messages.under_way():
-            work.wait()
+            if not work._is_over():
+                work._complete()
         self.stream.raise_unseen()
 
     def _has_settled(self, patient: bool, cause: str | None) -> bool:
