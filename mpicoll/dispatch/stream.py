@@ -195,8 +195,11 @@ class Stream:
     def raise_unseen(self) -> None:
         """Raise the oldest error that no wait() has."""
         if self._failed:
-            work = next(iter(self._failed))
-            self.acknowledge(work)
+            try:
+                work, _ = self._failed.popitem(last=False)
+            except KeyError:  # A wait on another thread has just raised it.
+                return
+            self._state[GATE] -= 1
             assert work._error is not None
             raise work._error
 

@@ -1,5 +1,8 @@
 """Asynchronous calls whose ends meet another thread at the worst moment."""
 
+from collections import OrderedDict
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -48,3 +51,17 @@ def test_synchronize_does_not_raise_for_a_cancelled_receive(unattended):
             ring.recv((ring.rank - 1) % ring.size)
         with pytest.raises(MpicollError, match="cancelled"):
             work.wait()
+
+
+def test_a_wait_may_take_the_error_that_synchronize_is_about_to_raise(ring):
+    class Failed(OrderedDict):
+        def __len__(self):
+            length = super().__len__()
+            with suppress(ZeroDivisionError):  # As a callback may, on another thread.
+                work.wait()
+            return length
+
+    ring._stream._failed = Failed()
+    work = ring.enqueue(lambda: 1 / 0)
+    with suppress(ZeroDivisionError):
+        ring.synchronize()
