@@ -177,6 +177,7 @@ class MessageWork(Work[Any]):
             self._end(error)
         finally:
             lock.release()
+        return self._poll()  # For a thread that found the lock taken, and so did not end it.
 
     def _complete(self) -> None:
         self._stream.check_process()

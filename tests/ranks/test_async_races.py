@@ -2,12 +2,15 @@
 
 from collections import OrderedDict
 from contextlib import suppress
+from threading import Event
 
 import numpy as np
 import pytest
 
 from mpicoll import MismatchError, MpicollError
 from mpicoll.dispatch import progress
+from mpicoll.transport.message_wait import MessageWait
+from tests.ranks.checks import eventually
 
 PATIENCE = 60
 
@@ -65,3 +68,37 @@ def test_a_wait_may_take_the_error_that_synchronize_is_about_to_raise(ring):
     work = ring.enqueue(lambda: 1 / 0)
     with suppress(ZeroDivisionError):
         ring.synchronize()
+
+
+@pytest.fixture
+def checked(ring, monkeypatch):
+    """A receive that has ended during the progress thread's check, and what lets that go on."""
+    is_inside, may_go_on = Event(), Event()
+
+    def check_late(wait, check=MessageWait.check):
+        if wait.ring is ring._ring:
+            is_inside.set()
+            may_go_on.wait(PATIENCE)
+        check(wait)
+
+    def check_as_if_quiet(thread, restraint, is_quiet, check=progress.ProgressThread._check):
+        check(thread, restraint, True)
+
+    def go_on():
+        may_go_on.set()
+        assert eventually(lambda: not ring._messages.core.box.is_armed)
+
+    monkeypatch.setattr(MessageWait, "check", check_late)
+    monkeypatch.setattr(progress.ProgressThread, "_check", check_as_if_quiet)
+    work = ring.recv(ring.rank, async_op=True)
+    assert is_inside.wait(PATIENCE)
+    ring.send(np.arange(3), ring.rank)
+    yield work, go_on
+    may_go_on.set()
+
+
+def test_a_callback_that_is_added_during_a_check_runs(checked):
+    (work, go_on), calls = checked, []
+    work.add_done_callback(calls.append)
+    go_on()
+    assert calls == [work]
