@@ -174,7 +174,8 @@ class MessageWork(Work[Any]):
             wait.has_moved()
             wait.check()
         except Exception as error:
-            self._end(error)
+            if unfinished(self._transfer) is not None:  # Else the program may have its result.
+                self._end(error)
         finally:
             lock.release()
         return self._poll()  # For a thread that found the lock taken, and so did not end it.

@@ -102,3 +102,11 @@ def test_a_callback_that_is_added_during_a_check_runs(checked):
     work.add_done_callback(calls.append)
     go_on()
     assert calls == [work]
+
+
+def test_a_call_that_is_done_keeps_its_result_if_the_ring_closes_during_a_check(ring, checked):
+    work, go_on = checked
+    assert work.done()
+    ring.close()
+    go_on()
+    assert work.wait().tolist() == [0, 1, 2]
