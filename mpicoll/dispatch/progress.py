@@ -352,7 +352,7 @@ def _is_busy(messages: Any) -> bool:
     box = messages.core.box
     if box.is_shut:
         return bool(messages.core.ended or messages.under_way())
-    return bool(box.under_way or box.parcels or messages.core.ended)
+    return bool(box.under_way or box.parcels or messages.under_way() or messages.core.ended)
 
 
 progress_thread = ProgressThread()

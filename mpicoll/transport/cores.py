@@ -57,6 +57,8 @@ class Core:
     spins = False
     is_busy = True
     """Whether some transfer may be with MPI."""
+    is_in_step = False
+    """Whether a thread is half way through a step, so that the box's counts may miss a call."""
     is_interrupted = False
     """Whether the caller is a signal handler or a finalizer, on top of one of the steps."""
     exchange = exchange_pickles = plain_result = probe = is_plainly_done = staticmethod(miss)
@@ -115,6 +117,10 @@ class InterpretedCore(Core):
         self.withdraw = partial(self._step, delivery.withdraw)
         self.survey = partial(self._step, delivery.survey)
         self.clear = partial(self._step, delivery.clear)
+
+    @property
+    def is_in_step(self) -> bool:  # type: ignore[override]
+        return self._inside is not None
 
     @property
     def is_interrupted(self) -> bool:  # type: ignore[override]

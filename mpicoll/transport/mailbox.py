@@ -143,7 +143,7 @@ class Mailbox:
     def transfers(self) -> list[Transfer]:
         """Those that are under way, or have only just ended."""
         found: list[Transfer] = []
-        if self._made and (self.core.box.under_way or self.core.box.spent):
+        if self._made and (self.core.box.under_way or self.core.box.spent or self.core.is_in_step):
             self.core.survey(found)
         return found
 

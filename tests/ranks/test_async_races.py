@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from contextlib import suppress
-from threading import Event
+from threading import Event, Thread
 
 import numpy as np
 import pytest
 
 from mpicoll import MismatchError, MpicollError
 from mpicoll.dispatch import progress
+from mpicoll.transport import delivery
 from mpicoll.transport.message_wait import MessageWait
 from tests.ranks.checks import eventually
 
@@ -110,3 +111,33 @@ def test_a_call_that_is_done_keeps_its_result_if_the_ring_closes_during_a_check(
     ring.close()
     go_on()
     assert work.wait().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("asker", ["synchronize", "progress thread"])
+def test_a_receive_is_seen_while_the_interpreted_engine_lets_go_of_it(
+    unattended, asker, monkeypatch
+):
+    ring, out, is_inside, may_go_on = unattended, strided(), Event(), Event()
+    if ring.backend != "reference":
+        pytest.skip("compiled code lists it in the same step")
+
+    def let_go_late(box, transfer, let_go=delivery.let_go):
+        if transfer.out is not None:
+            is_inside.set()
+            may_go_on.wait(0.3)  # Whoever asks has to wait for this step.
+        let_go(box, transfer)
+
+    monkeypatch.setattr(delivery, "let_go", let_go_late)
+    ring.recv(ring.rank, out=out, async_op=True)
+    sender = Thread(target=ring.send, args=(np.ones(out.shape), ring.rank))
+    sender.start()
+    try:
+        assert is_inside.wait(PATIENCE)
+        if asker == "synchronize":
+            ring.synchronize()
+            assert out.all()
+        else:
+            assert progress._is_busy(ring._messages)
+    finally:
+        may_go_on.set()
+        sender.join()
