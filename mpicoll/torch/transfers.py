@@ -18,6 +18,7 @@ from .. import dtypes
 from ..arrays.frameworks import framework_of
 from ..communicator import Communicator
 from ..errors import MismatchError
+from ..transport.threads import SafeLock
 
 Job = Callable[[], object]
 Tensors = Sequence[Any]
@@ -60,7 +61,13 @@ def staged(tensor: Any) -> tuple[np.ndarray, Job | None]:
     if (out := place(tensor)).ndim == 1:
         return out, None
     flat = np.empty(out.size, out.dtype)
-    return flat, cache(lambda: _fill(out, flat))
+    fill, turn = cache(lambda: _fill(out, flat)), SafeLock()
+
+    def finish() -> None:
+        with turn:  # A future's callback and a wait may come at once.
+            fill()
+
+    return flat, finish
 
 
 def only(items: Sequence[Any]) -> Any:

@@ -141,3 +141,27 @@ def test_a_receive_is_seen_while_the_interpreted_engine_lets_go_of_it(
     finally:
         may_go_on.set()
         sender.join()
+
+
+def test_a_late_thread_does_not_fill_a_strided_tensor_again(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from mpicoll.torch import transfers
+
+    tensor, is_inside, may_go_on = torch.zeros(3, 2).T, Event(), Event()
+
+    def fill_late(out, flat, fill=transfers._fill):
+        if not is_inside.is_set():
+            is_inside.set()
+            may_go_on.wait(0.3)  # The other thread has to wait for this one.
+        fill(out, flat)
+
+    monkeypatch.setattr(transfers, "_fill", fill_late)
+    flat, finish = transfers.staged(tensor)
+    flat[:] = 1
+    (future := Thread(target=finish)).start()
+    assert is_inside.wait(PATIENCE)
+    finish()
+    tensor += 1
+    may_go_on.set()
+    future.join()
+    assert (tensor == 2).all()
