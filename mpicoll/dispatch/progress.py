@@ -122,7 +122,8 @@ class MessageWork(Work[Any]):
 
     def _watch(self) -> None:
         transfer = self._transfer
-        transfer.watched = 1
+        if transfer.stage < DONE:  # Else `done` may have said so, and must not take it back.
+            transfer.watched = 1
         if transfer.sibling is not None:
             transfer.sibling.watched = 1
         self._stream.messages[self] = None

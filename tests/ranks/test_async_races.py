@@ -105,6 +105,13 @@ def test_a_callback_that_is_added_during_a_check_runs(checked):
     assert calls == [work]
 
 
+def test_a_callback_does_not_make_a_call_that_is_done_pending_again(checked):
+    work, _ = checked
+    assert work.done()
+    work.add_done_callback(lambda _: None)
+    assert work.done()
+
+
 def test_a_call_that_is_done_keeps_its_result_if_the_ring_closes_during_a_check(ring, checked):
     work, go_on = checked
     assert work.done()
