@@ -137,6 +137,12 @@ class MessageWork(Work[Any]):
         elif unfinished(self._transfer) is None:
             self._end()
 
+    def _await_end(self) -> None:
+        if (core := self._messages.core).spins:
+            core.wait(self._transfer)
+        if not self._is_over():
+            self._complete()
+
     def _is_over(self) -> bool:
         if self._messages.try_done(transfer := self._transfer) is True:
             return True

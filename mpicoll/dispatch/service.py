@@ -67,8 +67,7 @@ class Service:
         self.stream.check_process()
         self.stream.drain()
         for work in self.messages.under_way():
-            if not work._is_over():
-                work._complete()
+            work._await_end()
         self.stream.raise_unseen()
 
     def _has_settled(self, patient: bool, cause: str | None) -> bool:

@@ -166,6 +166,11 @@ class Work(Generic[T]):
     def _watch(self) -> None:
         """From now on, end as soon as possible, even if nobody asks."""
 
+    def _await_end(self) -> None:
+        """`wait`, which leaves any error unseen."""
+        if not self._finished:
+            self._complete()
+
     def _is_over(self) -> bool:
         """Whether `wait` would return at once. It may know before `_finished` is set."""
         return self._finished

@@ -1,8 +1,7 @@
 """Asynchronous calls whose ends meet another thread at the worst moment."""
 
 from collections import OrderedDict
-from contextlib import suppress
-from threading import Event, Thread
+from threading import Event, Thread, current_thread, main_thread
 
 import numpy as np
 import pytest
@@ -61,14 +60,16 @@ def test_a_wait_may_take_the_error_that_synchronize_is_about_to_raise(ring):
     class Failed(OrderedDict):
         def __len__(self):
             length = super().__len__()
-            with suppress(ZeroDivisionError):  # As a callback may, on another thread.
-                work.wait()
+            if length and current_thread() is main_thread():
+                with pytest.raises(ZeroDivisionError):  # As a callback may, on another thread.
+                    work.wait()
+                taken.append(work)
             return length
 
-    ring._stream._failed = Failed()
+    ring._stream._failed, taken = Failed(), []
     work = ring.enqueue(lambda: 1 / 0)
-    with suppress(ZeroDivisionError):
-        ring.synchronize()
+    ring.synchronize()
+    assert taken == [work]
 
 
 @pytest.fixture
