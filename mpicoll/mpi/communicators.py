@@ -46,6 +46,8 @@ _CONSTRUCTORS = {
 
 
 def wrap(comm: Any) -> Any:
+    if ours := _CLASSES.get(type(comm)):
+        return ours(comm)
     if not isinstance(comm, MPI.Comm):
         raise TypeError(f"wrap: expected an mpi4py communicator, got {type(comm).__name__}")
     if isinstance(comm, Intracomm | Intercomm):
