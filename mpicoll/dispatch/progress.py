@@ -150,7 +150,7 @@ class MessageWork(Work[Any]):
         is_plainly_done = transfer.stage == DONE and not transfer.watched
         # Another thread may keep `cancel` from ending the call for a moment.
         has_ended = is_plainly_done or transfer.stage == WITHDRAWN
-        return (has_ended and transfer.sibling is None) or self._finished
+        return (has_ended and unfinished(transfer) is None) or self._finished
 
     def _nudge(self) -> None:
         if (awaited := unfinished(self._transfer)) is None:

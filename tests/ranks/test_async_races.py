@@ -121,6 +121,25 @@ def test_a_call_that_is_done_keeps_its_result_if_the_ring_closes_during_a_check(
     assert work.wait().tolist() == [0, 1, 2]
 
 
+def test_a_sendrecv_is_done_once_its_wait_has_returned(unattended):
+    ring, is_inside, may_go_on = unattended, Event(), Event()
+    work = ring.sendrecv(np.arange(3), ring.rank, ring.rank, async_op=True)
+
+    def check_late():
+        with work._lock():  # As the progress thread does.
+            is_inside.set()
+            may_go_on.wait(PATIENCE)
+
+    if ring.backend != "reference":  # There the wait would end the Work.
+        assert work.wait().tolist() == [0, 1, 2]
+    (checker := Thread(target=check_late)).start()
+    try:
+        assert is_inside.wait(PATIENCE) and work.done()
+    finally:
+        may_go_on.set()
+        checker.join()
+
+
 @pytest.mark.parametrize("asker", ["synchronize", "progress thread"])
 def test_a_receive_is_seen_while_the_interpreted_engine_lets_go_of_it(
     unattended, asker, monkeypatch
