@@ -48,7 +48,8 @@ class DistWork(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        if (is_done := self._call.done()) and self._finish is not None:
+        # A wait would count an error as seen.
+        if (is_done := self._call.done()) and self._finish and self._call._error is None:
             with suppress(Exception):  # It is raised by wait().
                 self.wait()
         return is_done

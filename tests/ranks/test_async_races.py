@@ -192,3 +192,14 @@ def test_a_late_thread_does_not_fill_a_strided_tensor_again(monkeypatch):
     may_go_on.set()
     future.join()
     assert (tensor == 2).all()
+
+
+def test_a_poll_leaves_the_error_of_a_strided_receive_unseen(ring):
+    torch = pytest.importorskip("torch")
+    from mpicoll.torch.group import ProcessGroup
+
+    work = ProcessGroup(ring, None).recv([torch.zeros(3, 2).T], ring.rank)
+    ring.send(torch.ones(5), ring.rank)
+    assert eventually(work.is_completed)
+    with pytest.raises(MismatchError):
+        ring.synchronize()
