@@ -8,11 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..dispatch.work import Work
+from ..dispatch.work import WAITING, Work
+from ..transport.waiting import Backoff
 from .profiling import recorded
 from .profiling import state as profiler
 
 _start_base = dist.Work.__init__
+_FUTURE_TIME = 5.0
+"""Seconds that a future may lag its call. The thread that is to complete it may be the waiter."""
 
 
 class DistWork(dist.Work):
@@ -34,6 +37,8 @@ class DistWork(dist.Work):
             self._call.wait(seconds)
         if self._finish is not None:
             self._finish()
+        if self._future is not None:
+            self._await_future()
         return True
 
     def source_rank(self) -> int:
@@ -52,6 +57,8 @@ class DistWork(dist.Work):
         if (is_done := self._call.done()) and self._finish and self._call._error is None:
             with suppress(Exception):  # It is raised by wait().
                 self.wait()
+        elif is_done and self._future is not None:
+            self._await_future()
         return is_done
 
     def is_success(self) -> bool:
@@ -84,6 +91,13 @@ class DistWork(dist.Work):
             self._future = future.then(lambda _: outcome())
             self._call.add_done_callback(lambda _: future.set_result(None))
         return self._future
+
+    def _await_future(self) -> None:
+        """The thread that has ended the call completes the future a moment later."""
+        if not self._future.done():
+            backoff = Backoff()
+            while not self._future.done() and backoff.waited < _FUTURE_TIME:
+                backoff.idle(WAITING)
 
     def _outcome(self) -> Callable[[], list[Any]]:
         # Not a bound method: the collector cannot see a cycle that passes through a Future.

@@ -203,3 +203,26 @@ def test_a_poll_leaves_the_error_of_a_strided_receive_unseen(ring):
     assert eventually(work.is_completed)
     with pytest.raises(MismatchError):
         ring.synchronize()
+
+
+@pytest.mark.parametrize("ask", ["wait", "is_completed"])
+def test_the_future_is_done_when_its_work_is(ring, ask, monkeypatch):
+    torch = pytest.importorskip("torch")
+    from mpicoll.torch import work as module
+
+    may_end, has_ended, may_go_on = Event(), Event(), Event()
+
+    def come_late(_):
+        has_ended.set()
+        may_go_on.wait(0.3)  # Whoever asks has to wait for the next callback.
+
+    monkeypatch.setattr(module, "_FUTURE_TIME", PATIENCE)
+    call, x = ring.enqueue(lambda: may_end.wait(PATIENCE)), torch.ones(3)
+    call.add_done_callback(come_late)
+    future = (work := module.DistWork(call, [x])).get_future()
+    may_end.set()
+    try:
+        assert has_ended.wait(PATIENCE) and getattr(work, ask)()
+        assert future.done() and future.value()[0] is x
+    finally:
+        may_go_on.set()
