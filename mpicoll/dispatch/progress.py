@@ -357,9 +357,8 @@ class ProgressThread:
 
 def _is_busy(messages: Any) -> bool:
     box = messages.core.box
-    if box.is_shut:
-        return bool(messages.core.ended or messages.under_way())
-    return bool(box.under_way or box.parcels or messages.under_way() or messages.core.ended)
+    is_moving = not box.is_shut and (box.under_way or box.parcels)
+    return bool(is_moving or messages.under_way() or messages.core.ended)
 
 
 progress_thread = ProgressThread()
