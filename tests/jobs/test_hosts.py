@@ -195,6 +195,7 @@ def test_a_host_that_loses_its_link_is_named(may_make_namespaces, tmp_path, monk
     with namespaces.cluster(2) as cluster:
         job = run_on(cluster, 2, "-m", "tests.jobs.hosts.situations", "unplugged")
     assert job.returncode != 0
+    assert f"waiting for ranks 2-3 on {cluster.names[1]}" in job.stderr
     named = re.findall(
         f"rank [01] caught .*waiting for ranks 2-3 on {cluster.names[1]}", job.stdout
     )

@@ -1,7 +1,5 @@
 """Holding a ring to the serial oracle, bit for bit."""
 
-import time
-
 import numpy as np
 
 from mpicoll.collectives import COLLECTIVES
@@ -28,14 +26,8 @@ def check(comm, call, **how):
         assert not any(faults), f"{case.id}, round {round}: {[str(f) for f in faults if f]}"
 
 
-def eventually(condition, seconds=60):
-    """Whether `condition()` comes true, for what another thread or rank does in its own time."""
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.0005)
-    return True
+def neighbours(comm):
+    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
 def assert_same(found, expected, note=""):

@@ -14,7 +14,8 @@ import mpicoll
 from mpicoll.conformance.cases import CALLS
 from mpicoll.conformance.inputs import values
 from mpicoll.transport.ring import serve
-from tests.ranks.checks import REPEATS, assert_same, check, eventually, everyone, expected
+from tests.harness.polling import eventually
+from tests.ranks.checks import REPEATS, assert_same, check, everyone, expected, neighbours
 
 several = pytest.mark.mpi(min_size=2)
 each_size = pytest.mark.parametrize("length", [0, 3, 5_000, 600_000])
@@ -26,10 +27,6 @@ def ring(comm):
     """A ring of the test's own, beside `comm`, which it can use to hold ranks back."""
     with comm.dup() as own:
         yield own
-
-
-def neighbours(comm):
-    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
 def message(length, rank, seed=0):

@@ -10,7 +10,7 @@ from mpicoll import MismatchError, MpicollError
 from mpicoll.dispatch import progress
 from mpicoll.transport import delivery
 from mpicoll.transport.message_wait import MessageWait
-from tests.ranks.checks import eventually
+from tests.harness.polling import eventually
 
 PATIENCE = 60
 

@@ -9,7 +9,7 @@ import mpicoll
 from mpicoll import ops
 from mpicoll.conformance.inputs import values
 from mpicoll.dispatch.device import messages
-from tests.ranks.checks import assert_same, everyone, expected
+from tests.ranks.checks import assert_same, everyone, expected, neighbours
 from tests.ranks.test_device_arrays import upload
 from tests.standins import frameworks
 from tests.standins.fixtures import cuda_comm, library, pretence  # noqa: F401
@@ -130,10 +130,6 @@ def test_graph_capture_is_refused(comm, library, later):
         finally:
             comm.controls.capture(memory, False)
         assert memory.to_host(comm.allreduce(x)).tolist() == [comm.size] * 3
-
-
-def neighbours(comm):
-    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
 @pytest.mark.mpi(min_size=2)

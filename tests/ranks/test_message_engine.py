@@ -17,7 +17,8 @@ from mpi4py import MPI
 import mpicoll
 from mpicoll import ANY
 from mpicoll.conformance.inputs import values
-from tests.ranks.checks import assert_same, eventually
+from tests.harness.polling import eventually
+from tests.ranks.checks import assert_same, neighbours
 
 several = pytest.mark.mpi(min_size=2)
 three = pytest.mark.mpi(min_size=3)
@@ -30,10 +31,6 @@ def ring(comm):
     with comm.dup(timeout=PATIENCE) as own:
         meet_outside_mpicoll()  # A rank that is still in `dup` takes in all messages.
         yield own
-
-
-def neighbours(comm):
-    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
 def message(length, rank, seed=0):

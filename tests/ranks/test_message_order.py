@@ -11,8 +11,9 @@ import pytest
 from mpicoll import MismatchError
 from mpicoll.conformance.inputs import values
 from mpicoll.dispatch.progress import MessageWork
+from tests.harness.polling import eventually
 from tests.jobs.faults.waits import meet_outside_mpicoll
-from tests.ranks.checks import assert_same, eventually
+from tests.ranks.checks import assert_same, neighbours
 
 SHAPE = (31, 20, 67)
 ARRANGED = {
@@ -28,10 +29,6 @@ def ring(comm):
     with comm.dup(timeout=60) as own:
         own.sendrecv(0, *neighbours(own))
         yield own
-
-
-def neighbours(ring):
-    return (ring.rank + 1) % ring.size, (ring.rank - 1) % ring.size
 
 
 def message(rank, dtype="f4"):

@@ -6,13 +6,9 @@ import pytest
 import mpicoll
 from mpicoll import ANY
 from mpicoll.conformance.inputs import values
-from tests.ranks.checks import REPEATS, assert_same
+from tests.ranks.checks import REPEATS, assert_same, neighbours
 
 each_size = pytest.mark.parametrize("length", [0, 3, 5_000, 400_000])
-
-
-def neighbours(comm):
-    return (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
 
 
 def message(length, rank, seed):

@@ -11,13 +11,11 @@ from unittest.mock import patch
 from mpicoll.runtime import watchdog
 from mpicoll.transport.census import Census
 from mpicoll.transport.waiting import Backoff, Wait
+from tests.harness.polling import eventually
 
 
 def until(done):
-    deadline = time.monotonic() + 30
-    while not done():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
+    assert eventually(done, 30), "waited in vain"
 
 
 def meet_in_folder(comm, folder, name):

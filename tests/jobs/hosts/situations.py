@@ -227,10 +227,8 @@ def struck_in_mid_call(world, number):
 
 def unplugged(world):
     """Only in the namespaces of benchmarks/namespaces.py, whose link the last host takes down."""
-    meet, x = (
-        partial(meet_in_folder, world, os.environ["MEETING_FOLDER"]),
-        check_sum(world, 1 << 20),
-    )
+    meet = partial(meet_in_folder, world, os.environ["MEETING_FOLDER"])
+    x = check_sum(world, 1 << 20)
     meet("summed")
     if world.rank == 2:
         assert socket.gethostname().startswith("mpicoll-")
